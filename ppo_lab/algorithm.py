@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, TypeVar
 
+import stable_baselines3
 import torch
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -17,14 +18,16 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from ppo_lab.core.catalog import VariantSpec
 from ppo_lab.core.errors import Diverged, UsageError, unknown
+from ppo_lab.core.inspection import arguments_of
 from ppo_lab.core.phase import MAIN
 from ppo_lab.core.ranks import ranks
-from ppo_lab.core.settings import check_settings
+from ppo_lab.core.settings import as_number, check_settings
 from ppo_lab.engines.device import device_for_engine
 from ppo_lab.envs.registry import find_spec
+from ppo_lab.model.compatibility import warn_of_skipped_methods, warn_of_untested_version
 from ppo_lab.model.recording import Keeping, RunDir
 from ppo_lab.model.resuming import Resuming
-from ppo_lab.rollout.buffer import Buffer
+from ppo_lab.rollout.buffer import Buffer, FollowedSamples
 from ppo_lab.rollout.collection import Collection
 from ppo_lab.rollout.locals import Locals
 from ppo_lab.rollout.onlooker import Onlooker
@@ -32,6 +35,9 @@ from ppo_lab.update.loop import PhaseRun
 from ppo_lab.update.updater import scalars
 
 Self = TypeVar("Self", bound="PPO")
+# An array or a tensor given for one of these is kept, since a callback may change it in place.
+_READ_EACH_UPDATE = ("gamma", "gae_lambda", "ent_coef", "vf_coef", "max_grad_norm", "target_kl")
+_TRIAL_ROWS = 32
 
 
 class PPO(Resuming):
@@ -85,8 +91,11 @@ class PPO(Resuming):
         micro_batch_size: int | None = None,
         precision: str = "fp32",
     ) -> None:
-        given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        given = arguments_of(PPO.__init__, locals())
+        del given["self"]
         check_settings(given)
+        warn_of_untested_version(stable_baselines3.__version__)
+        given |= {name: as_number(value) for name, value in given.items() if name not in _READ_EACH_UPDATE}
         for name in PPO.__init__.__kwdefaults__ or ():
             setattr(self, name, given.pop(name))
         if isinstance(policy, str) and policy not in self.policy_aliases:
@@ -134,6 +143,9 @@ class PPO(Resuming):
         if self.env is None:
             raise UsageError("The model has no environment. Pass one to load, or call set_env.")
         self._check_ready()
+        warn_of_skipped_methods(
+            self, PPO, ["learn"] if self._on_sb3s_loop() else ["learn", "collect_rollouts", "train"]
+        )
         self._announce(print if self.verbose >= 1 else None)
         run, given_callback = self._folder_for(run_dir, reset_num_timesteps, keeping, eval_env), callback
         self._start_together()
@@ -163,8 +175,10 @@ class PPO(Resuming):
     ) -> bool:
         """The first three stages. False if the callback stopped training."""
         if self._on_sb3s_loop() or not isinstance(rollout_buffer, Buffer):
-            onlooker: Any = Onlooker(callback, env, None if self._run is None else self._observe_step)
-            with self._guarding_normalizer():
+            onlooker: Any = Onlooker(
+                callback, self._new_finite_check(env), None if self._run is None else self._observe_step
+            )
+            with self._guarding_rollout():
                 return super().collect_rollouts(env, onlooker, rollout_buffer, n_rollout_steps)
         assert self._last_obs is not None, "Call learn, which resets the environment."
         self._check_own_settings()
@@ -176,8 +190,9 @@ class PPO(Resuming):
         callback.on_rollout_start()
         team.start_rollout()
         rollout_buffer.resident, rollout_buffer.estimate = self._resident_rollout(rule.max_rows), team.advantages
-        rollout = Collection(self, env, callback, rollout_buffer, team, rule, self._collector_for(env, rollout_buffer))
-        with team.running(), self._guarding_normalizer():
+        collector_for = self._collector_for(env, rollout_buffer, self._new_finite_check(env))
+        rollout = Collection(self, env, callback, rollout_buffer, team, rule, collector_for)
+        with team.running(), self._guarding_rollout():
             with self._timed("collect"):
                 if not rollout.collect():
                     return False
@@ -198,17 +213,22 @@ class PPO(Resuming):
         buffer, team, progress = self.rollout_buffer, self._engines(), self._current_progress_remaining
         assert isinstance(buffer, Buffer)
         with self._timed("update"):
-            team.start_stage()
+            team.follow_changes()
+            if team.networks.wants_observations:
+                team.choose_on(buffer.some_observations(_TRIAL_ROWS))
+            team.announce()
             team.networks.set_training_mode(True)
             self._update_learning_rate(self.policy.optimizer)
             clip_range = self.clip_range(progress)  # type: ignore[operator]
             clip_range_vf = None if self.clip_range_vf is None else self.clip_range_vf(progress)  # type: ignore[operator]
-            samples = self._share_out(buffer.samples(self._resident_rollout(buffer.max_rows)))
-            if samples is None:
+            resident = self._resident_rollout(buffer.max_rows)
+            if (samples := self._share_out(buffer.samples(resident))) is None:
                 return
+            may_be_edited = team.update_runs_users_code(self._all_optimizers())
+            current = FollowedSamples(buffer, resident, samples) if may_be_edited else lambda: samples
             rate = self.policy.optimizer.param_groups[0]["lr"]
             with team.running(), self._guarding_weights():
-                runs = self._updater(team.networks, clip_range, clip_range_vf).run(samples, team)
+                runs = self._updater(team.networks, clip_range, clip_range_vf).run(current, team)
                 logged = scalars(runs)
                 if not math.isfinite(logged.get("loss", 0.0)):
                     raise Diverged(f"The loss is {logged['loss']}")

@@ -4,12 +4,15 @@ import os
 import signal
 import sys
 import tempfile
+import time
 from dataclasses import replace
+from datetime import timedelta
 
 import numpy as np
 import pytest
 import torch
 from stable_baselines3.common.vec_env import VecNormalize
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 import ppo_lab
 from ppo_lab.core.ranks import ranks
@@ -79,6 +82,9 @@ if sys.argv[1] == "agree":
     with tempfile.TemporaryDirectory() as folder:
         alike.save(f"{folder}/model.zip")
         assert group.gather(os.listdir(folder)) == [["model.zip"], []]
+    _set_pg_timeout(timedelta(seconds=1))  # in place of torch's 30 minutes
+    time.sleep(2 if group.rank == 0 else 0)  # as in a long evaluation
+    assert group.gather(group.rank) == [0, 1]
     print("agreed", group.rank)
 else:
     build().learn(

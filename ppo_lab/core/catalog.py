@@ -8,12 +8,12 @@ import logging
 import os
 import sys
 from dataclasses import dataclass
-from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Union
 
 from ppo_lab.core.errors import UsageError, describe, unknown
+from ppo_lab.core.user_modules import UserModule, imported_by, is_edited, note_imported, prepare_imports, read_source
 
 if TYPE_CHECKING:
     from ppo_lab.core.variant import Variant
@@ -22,6 +22,7 @@ VariantSpec = Union[str, "os.PathLike[str]", "type[Variant]"]
 
 log = logging.getLogger("ppo_lab")
 _noticed: set[Path] = set()
+_imports_of: dict[str, tuple[UserModule, ...]] = {}
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,9 @@ class Found:
     by_name: bool
     """Whether `name` alone finds it again."""
     origin: str | None = None
-    """What does: the name, or a file that is safe to run."""
+    """The name or path from which it can be loaded again, if any."""
+    imports: tuple[UserModule, ...] = ()
+    """The user's own modules that it imports."""
 
 
 def builtin_folder() -> Path:
@@ -75,7 +78,7 @@ def _from_name(name: str) -> Found:
     if name not in files:
         raise unknown("variant", name, files)
     path, builtin = files[name], builtin_folder() / f"{name}.py"
-    if path not in _noticed and builtin.is_file() and _read(builtin) != _read(path):
+    if path not in _noticed and builtin.is_file() and read_source(builtin) != read_source(path):
         _noticed.add(path)
         log.warning("Using %s, which differs from the built-in variant %r that it hides.", path, name)
     return _load(path, by_name=True)
@@ -95,13 +98,14 @@ def _from_class(kind: type) -> Found:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     if file is None or not os.path.isfile(file):  # typed at a prompt, or in a notebook
         return Found(kind, kind.__name__, _source_without_file(kind), by_name=False)
-    path, source = Path(file), _read(Path(file))
+    path, source = Path(file), read_source(Path(file))
     alone = _defined_in(sys.modules[kind.__module__]) == [kind]
+    imports = imported_by(source, sys.modules[kind.__module__].__package__)
     named = variant_files().get(path.stem)
-    by_name = alone and named is not None and _read(named) == source  # a variant run as a script
+    by_name = alone and named is not None and read_source(named) == source  # a variant run as a script
     is_script = alone and ".main(" in source and "__main__" in source
     origin = path.stem if by_name else str(path.absolute()) if is_script else None
-    return Found(kind, path.stem if alone else kind.__name__, source, by_name, origin)
+    return Found(kind, path.stem if alone else kind.__name__, source, by_name, origin, imports)
 
 
 def _source_without_file(kind: type) -> str:
@@ -117,40 +121,35 @@ def _is_written(member: object) -> bool:
     return inspect.isfunction(member) and member.__name__ not in ("__init__", "__repr__", "__eq__")
 
 
-def _read(path: Path) -> str:
-    try:
-        return decode_source(path.read_bytes())
-    except (OSError, SyntaxError, UnicodeError) as error:
-        raise UsageError(f"Cannot read the variant file {path}: {error}") from error
-
-
 def _load(path: Path, by_name: bool) -> Found:
-    source = _read(path)
-    # The name follows the text, so an edited file is run afresh and an unchanged one only once.
+    source = read_source(path)
+    # The name follows the text, so an edited file is run afresh, and an unchanged one only if an import of it changes.
     module_name = f"_variant_{hashlib.sha256(f'{path}{source}'.encode()).hexdigest()[:16]}"
-    module = sys.modules.get(module_name) or _execute(module_name, path, source)
+    if module_name not in sys.modules or any(map(is_edited, _imports_of[module_name])):
+        _execute(module_name, path, source)
+    module = sys.modules[module_name]
     kinds = _defined_in(module)
     if len(kinds) != 1:
         names = ", ".join(kind.__name__ for kind in kinds) or "none"
         raise UsageError(f"The variant file {path} must define one subclass of ppo_lab.Variant, and has {names}.")
-    return Found(kinds[0], path.stem, source, by_name, path.stem if by_name else str(path))
+    return Found(kinds[0], path.stem, source, by_name, path.stem if by_name else str(path), _imports_of[module_name])
 
 
-def _execute(module_name: str, path: Path, source: str) -> ModuleType:
+def _execute(module_name: str, path: Path, source: str) -> None:
     import cloudpickle
 
     module = sys.modules[module_name] = ModuleType(module_name)
     module.__file__ = str(path)
-    sys.path.append(str(path.parent))  # its neighbours import as they do when it runs as a script
+    if path.parent != builtin_folder():
+        prepare_imports(path.parent)
     try:
         exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[module_name]
         raise UsageError(f"The variant file {path} is broken: {describe(error)}") from error
-    finally:
-        sys.path.remove(str(path.parent))
+    _imports_of[module_name] = imported_by(source)
+    note_imported(_imports_of[module_name])
     cloudpickle.register_pickle_by_value(module)  # plain SB3 cannot import an extractor from here
-    return module
 
 
 def _defined_in(module: ModuleType) -> list[type[Variant]]:

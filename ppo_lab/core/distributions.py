@@ -28,7 +28,8 @@ class _Bernoulli(td.Bernoulli):
 
 @td.register_kl(_Categorical, _Categorical)
 def _categorical_kl(p: _Categorical, q: _Categorical) -> Tensor:
-    return torch.where(p.probs > 0, p.probs * (p.logits - q.logits), 0.0).sum(-1)
+    # Where both logits are -inf their difference is NaN, which must reach neither the sum nor its gradient.
+    return (p.probs * torch.where(p.probs > 0, p.logits - q.logits, 0.0)).sum(-1)
 
 
 @td.register_kl(_Bernoulli, _Bernoulli)
@@ -36,10 +37,10 @@ def _bernoulli_kl(p: _Bernoulli, q: _Bernoulli) -> Tensor:
     return p.probs * (p.logits - q.logits) + functional.softplus(q.logits) - functional.softplus(p.logits)
 
 
-def categorical(logits: Tensor) -> td.Categorical:
+def categorical(logits: Tensor, normalized: bool = False) -> td.Categorical:
     """Torch's constructor normalises the logits in ten operators, where `log_softmax` is one."""
     made = _Categorical.__new__(_Categorical)
-    made.logits = made._param = logits.log_softmax(-1)
+    made.logits = made._param = logits if normalized else logits.log_softmax(-1)
     made._num_events = logits.shape[-1]
     td.Distribution.__init__(made, logits.shape[:-1], validate_args=False)
     return made

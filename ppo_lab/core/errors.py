@@ -34,6 +34,10 @@ class Unsuited(Exception):
     """An engine cannot run a stage. The message is the reason."""
 
 
+class NeedsRealData(Exception):
+    """A user's code fails on made-up observations, so a trial has to wait for the first rollout."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
     """The error for a name that does not exist, with the nearest that does."""
     by_folded = {option.lower(): option for option in sorted(known)}

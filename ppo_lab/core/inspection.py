@@ -1,7 +1,8 @@
 """How much of a policy is as SB3 and torch made it."""
 
-from collections.abc import Iterable
-from inspect import isfunction, unwrap
+from collections.abc import Callable, Iterable, Mapping
+from inspect import isfunction, signature, unwrap
+from typing import Any
 
 from stable_baselines3.common import distributions, policies
 from stable_baselines3.common.torch_layers import MlpExtractor
@@ -18,6 +19,8 @@ _DISTRIBUTIONS = (
     distributions.StateDependentNoiseDistribution,
 )
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# SB3's distributions set these on each forward pass, or when gSDE draws its noise.
+DISTRIBUTION_RESULTS = {"distribution", "weights_dist", "exploration_mat", "exploration_matrices", "gaussian_actions"}
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
 
 
@@ -59,10 +62,14 @@ def patched_method(instance: object, only: Iterable[str] | None = None) -> str |
     for base in kind.__mro__:
         if _from_library(base):
             for name, value in members(base):
-                code = getattr(unwrap(value), "__code__", None) if isfunction(value) else None
-                if code is not None and is_users_file(code.co_filename):
+                if isfunction(value) and _is_users(unwrap(value, stop=_is_users)):  # either may wrap the other
                     return name
     return None
+
+
+def arguments_of(function: Callable[..., Any], variables: Mapping[str, Any]) -> dict[str, Any]:
+    """A function's arguments, from its `locals()`. That dict cannot be looped over, since a debugger adds to it."""
+    return {name: variables[name] for name in signature(function).parameters}
 
 
 def is_stock(modules: Iterable[nn.Module]) -> bool:
@@ -72,3 +79,7 @@ def is_stock(modules: Iterable[nn.Module]) -> bool:
 
 def _from_library(kind: type) -> bool:
     return kind.__module__.startswith(("torch.nn.modules.", "torch.optim.", "stable_baselines3."))
+
+
+def _is_users(function: object) -> bool:
+    return isfunction(function) and is_users_file(function.__code__.co_filename)

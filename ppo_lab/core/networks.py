@@ -17,8 +17,9 @@ from stable_baselines3.common.preprocessing import get_obs_shape, is_image_space
 from torch import Tensor, nn
 
 from ppo_lab.core import inspection
+from ppo_lab.core.errors import NeedsRealData
 from ppo_lab.core.sandbox import Snapshot
-from ppo_lab.core.trees import Tree, leaves, tree_map
+from ppo_lab.core.trees import Tree, leaves, length, tree_map
 from ppo_lab.core.weights import WeightsCopy
 
 # A chunk of batched values holds about this many numbers in its widest layer: 16 MiB of floats.
@@ -29,8 +30,14 @@ _MAX_CHUNK_ROWS = 8192
 class Networks:
     """Runs SB3's operators in SB3's order. A policy that is `opaque` is called through its own methods."""
 
-    def __init__(self, policy: ActorCriticPolicy, bf16: bool = False, channels_last: bool = False) -> None:
+    def __init__(
+        self, policy: ActorCriticPolicy, bf16: bool = False, channels_last: bool = False, observed: Tree = None
+    ) -> None:
+        """`observed` holds some real observations, for trials to use in place of made-up ones."""
         self.policy = policy
+        self.observed = observed
+        self.wants_observations = False
+        """Whether a trial on made-up observations should be repeated on real ones."""
         self.device = policy.device
         self.bf16 = bf16
         self.opaque = inspection.why_opaque(policy)
@@ -105,15 +112,13 @@ class Networks:
         return nn.ModuleList([policy.vf_features_extractor, policy.mlp_extractor.value_net, policy.value_net])
 
     def example(self, n: int) -> Tree:
-        """Made-up observations on the device, drawn without touching any of the user's generators."""
+        """Observations for a trial, on the device. Made-up ones are drawn without touching the user's generators."""
+        if self.observed is not None:
+            return tree_map(lambda leaf: leaf[torch.arange(n) % len(leaf)].to(self.device), self.observed)
         generator = np.random.default_rng(0)
 
         def draw(space: spaces.Space[Any]) -> Tensor:
-            shape = (n, *(space.shape or ()))
-            if not isinstance(space, spaces.Box):
-                return torch.zeros(shape, dtype=torch.int64, device=self.device)
-            spread = generator.uniform(0, 255 if space.dtype == np.uint8 else 1, shape)
-            return torch.as_tensor(spread.clip(space.low, space.high).astype(space.dtype), device=self.device)
+            return torch.as_tensor(_made_up(space, n, generator), device=self.device)
 
         space = self.policy.observation_space
         return tree_map(draw, dict(space.spaces) if isinstance(space, spaces.Dict) else space)
@@ -144,12 +149,19 @@ class Networks:
             actor = nn.ModuleList([policy.pi_features_extractor, policy.mlp_extractor.policy_net, policy.action_net])
             return set(actor.parameters()), set(self.critic().parameters())
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+        self.wants_observations = self.observed is None  # the policy may take other branches on real ones
         with Snapshot([policy], self.device), torch.enable_grad():
             policy.set_training_mode(False)
-            observations = self.example(2)
-            actions = self.act(observations, with_values=True)[0].detach()
-            actions = actions if self.discrete_actions else actions.reshape(2, -1).float()
-            log_prob, _, values = self.evaluate(observations, actions, critic=True)
+            n = 2 if self.observed is None else length(self.observed)
+            observations = self.example(n)
+            try:
+                actions = self.act(observations, with_values=True)[0].detach()
+                actions = actions if self.discrete_actions else actions.reshape(n, -1).float()
+                log_prob, _, values = self.evaluate(observations, actions, critic=True)
+            except Exception as error:
+                if self.observed is None:
+                    raise NeedsRealData from error
+                raise
             assert values is not None
             return _reachable(log_prob, trained), _reachable(values, trained)
 
@@ -180,6 +192,20 @@ class Networks:
 
     def _full(self, tensor: Any) -> Any:
         return tensor.float() if self.bf16 and tensor is not None and tensor.dtype == torch.bfloat16 else tensor
+
+
+def _made_up(space: spaces.Space[Any], n: int, generator: np.random.Generator) -> np.ndarray:
+    """Observations that differ from each other, and lie in the space."""
+    shape = (n, *(space.shape or ()))
+    if isinstance(space, spaces.Box):
+        low = np.clip(0, space.low, space.high - 1.0).clip(min=space.low)
+        span = 255 if space.dtype == np.uint8 else 1 if np.issubdtype(space.dtype, np.floating) else 2
+        return (low + generator.uniform(0, span, shape)).clip(space.low, space.high).astype(space.dtype)
+    if isinstance(space, spaces.MultiBinary):  # often a mask, which must allow something
+        bits = generator.integers(2, size=shape)
+        bits.reshape(n, -1)[:, 0] = 1
+        return bits
+    return generator.integers(space.nvec if isinstance(space, spaces.MultiDiscrete) else vars(space)["n"], size=shape)
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -30,7 +31,7 @@ class Ranks:
         values: list[Any] = [value] * self.size
         if self.size > 1:
             with self._in_contact():
-                distributed.all_gather_object(values, value)
+                distributed.all_gather_object(values, value, _patient_group())
         return values
 
     @torch.no_grad()
@@ -77,3 +78,12 @@ def ranks() -> Ranks:
     group = Ranks(distributed.get_rank(), distributed.get_world_size())
     gpus = group.gather(gpu)
     return replace(group, via_host=None in gpus or len(set(gpus)) < group.size)
+
+
+@cache
+def _patient_group() -> Any:
+    """For the exchanges between stages, where the others wait as long as rank 0 evaluates or runs a callback.
+
+    Torch would give up after 30 minutes. A rank that dies is still noticed at once, by its closed connection.
+    """
+    return distributed.new_group(backend="gloo", timeout=timedelta(days=7))

@@ -18,6 +18,7 @@ from ppo_lab.core.errors import UsageError, describe
 from ppo_lab.core.networks import Networks
 from ppo_lab.core.options import instantiate, options_of
 from ppo_lab.core.phase import Phase, Update
+from ppo_lab.core.policy_changes import StockPolicy
 from ppo_lab.core.sandbox import Snapshot
 from ppo_lab.core.variant import Variant
 
@@ -62,13 +63,18 @@ class Recipe:
 
     def setup(self, policy: ActorCriticPolicy) -> None:
         self._device = policy.device
-        self._policy_tensors = set(policy.parameters())
-        self._policy_modules = set(policy.modules())
+        self._note_members_of(policy)
+        self.stock = StockPolicy(policy)
         for part in self.parts:
             try:
                 part.setup(policy)
             except Exception as error:
                 raise UsageError(f"The setup of the variant {self.name} failed: {describe(error)}") from error
+        self.actor_changes = self.stock.actor_changes(policy)
+        self.changes_layers = not self.stock.fits(policy)
+        self.held_after_setup = self.parameters()
+        """The variants' parameters, with those of the layers that they hold and have also put into the policy."""
+        self._note_members_of(policy.to(self._device))
         for _, module in self._members(nn.Module):
             module.to(self._device)
         for _, parameter in self._members(nn.Parameter):
@@ -158,6 +164,11 @@ class Recipe:
                     extra = self._mean(extra, "extra_loss")
                     losses["extra"] = losses["extra"] + extra if "extra" in losses else extra
         return losses
+
+    def _note_members_of(self, policy: ActorCriticPolicy) -> None:
+        """What belongs to the policy is trained and saved with it, also if a variant holds it too."""
+        self._policy_tensors = set(policy.parameters())
+        self._policy_modules = set(policy.modules())
 
     def _mean(self, loss: object, method: str) -> Tensor:
         if not isinstance(loss, Tensor):

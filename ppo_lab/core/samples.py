@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppo_lab.core.settings import as_number
 from ppo_lab.core.trees import Tree
 
 
@@ -23,6 +24,10 @@ class Rollout:
     """Boolean: the episode ended at this step, by termination or truncation."""
     gamma: float
     gae_lambda: float
+
+    def __post_init__(self) -> None:
+        for name in ("gamma", "gae_lambda"):
+            object.__setattr__(self, name, as_number(getattr(self, name)))
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,15 @@ CHOICES = {
 Rule = tuple[Callable[[Any], bool], str]
 
 
+def as_number(value: Any) -> Any:
+    """The number in an array or a tensor that holds just one. Anything else passes through."""
+    if not hasattr(value, "item") or math.prod(getattr(value, "shape", [0])) != 1:
+        return value
+    return value.flat[0] if hasattr(value, "flat") else value.item()  # NumPy's own scalar keeps NumPy's precision
+
+
 def _number(test: Callable[[Any], bool], kind: type = Real) -> Callable[[Any], bool]:
-    return lambda value: isinstance(value, kind) and not isinstance(value, bool) and test(value)
+    return lambda value: isinstance(value := as_number(value), kind) and not isinstance(value, bool) and test(value)
 
 
 def _optional(rule: Rule) -> Rule:
@@ -50,6 +57,7 @@ _FINITE: Rule = (_number(math.isfinite), "a finite number")
 _DICT = _optional((lambda value: isinstance(value, Mapping), "a dict"))
 _FRACTION: Rule = (_number(lambda value: 0 <= value <= 1), "a number from 0 to 1")
 
+_SEED = _optional((_number(lambda value: 0 <= value < 2**32, Integral), "a whole number from 0 to 2**32 - 1"))
 _RULES: dict[str, Rule] = {
     "n_steps": COUNT,
     "batch_size": COUNT,
@@ -73,7 +81,8 @@ _RULES: dict[str, Rule] = {
     "vf_coef": _FINITE,
     "max_grad_norm": NOT_NEGATIVE,
     "target_kl": _optional(NOT_NEGATIVE),
-    "seed": _optional((_number(lambda value: 0 <= value < 2**32, Integral), "a whole number from 0 to 2**32 - 1")),
+    "seed": _SEED,
+    "env_seed": _SEED,
     "max_mult": (_number(lambda value: 1 <= value < math.inf), "a finite number from 1"),
     "batch_values": (lambda value: value in (True, False), "True or False"),
     "variant_kwargs": _DICT,

@@ -27,7 +27,7 @@ class Variant:
         return {}
 
     def setup(self, policy: ActorCriticPolicy) -> None:
-        """Called once the policy is built. Modules and parameters assigned to `self` are trained and saved."""
+        """Called once the policy is built. Layers put into it, and those assigned to `self`, are trained and saved."""
 
     def policy_defaults(self) -> dict[str, Any]:
         """Defaults for `policy_kwargs`."""

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ppo_lab.core.engine import Acted, Engine, Job, Stepper
-from ppo_lab.core.errors import Unsuited, UsageError, describe
+from ppo_lab.core.errors import NeedsRealData, Unsuited, UsageError, describe
 from ppo_lab.core.networks import Networks
 from ppo_lab.core.recipe import Recipe
 from ppo_lab.core.samples import Rollout
@@ -22,6 +23,7 @@ from ppo_lab.core.trees import Tree
 from ppo_lab.engines.allocator import keep_freed_memory
 from ppo_lab.engines.critic_probe import why_critic_cannot_wait
 from ppo_lab.engines.eager import EagerEngine
+from ppo_lab.engines.optimizer_state import is_plain
 from ppo_lab.engines.watch import Watch
 
 STAGES = ("act", "values", "update")
@@ -54,6 +56,7 @@ class Engines:
         self._request = request
         self._stand_in_jobs = stand_in_jobs
         self._never_defer: str | None = None
+        self._observed: Tree = None
         self._told: set[str] = set()
         self._choose()
 
@@ -111,6 +114,11 @@ class Engines:
         self.announce()
         return True
 
+    def choose_on(self, observations: Tree) -> None:
+        """Choose again, with real observations for the trials that made-up ones could not settle."""
+        self._observed = observations
+        self._choose()
+
     def stop_deferring(self, reason: str) -> None:
         self._never_defer = reason
         self._choose()
@@ -151,6 +159,12 @@ class Engines:
             raise UsageError(f"advantages of {self._recipe.name} must return two tensors of shape {tuple(shape)}.")
         return torch.as_tensor(result[0]).float(), torch.as_tensor(result[1]).float()
 
+    def update_runs_users_code(self, optimizers: Sequence[Optimizer]) -> bool:
+        networks = self.networks
+        if networks.opaque or not networks.stock or not self._recipe.is_plain_ppo:
+            return True
+        return not all(is_plain(optimizer, [torch.optim.Adam]) for optimizer in optimizers)
+
     def stepper(self, job: Job) -> Stepper:
         return self._call("update", lambda engine: engine.stepper(job))
 
@@ -176,14 +190,17 @@ class Engines:
     def _choose(self) -> None:
         self._watch: Watch | None = None  # until the choice stands
         asked = self._asked = self._request()
-        self.networks = networks = Networks(asked.policy, asked.precision == "bf16", asked.engine == "auto")
+        networks = Networks(asked.policy, asked.precision == "bf16", asked.engine == "auto", self._observed)
+        self.networks = networks
         self.chunk_rows = min(networks.chunk_rows, asked.micro_batch_size or networks.chunk_rows)
         self.reasons: dict[str, str] = {}
         self._eager = EagerEngine(networks, self._recipe, asked.micro_batch_size)
         self._plan_values()
         fast = self._fast_engine()
         self._by_stage: dict[str, Engine] = dict.fromkeys(STAGES, fast)
-        jobs = self._stand_in_jobs(networks)
+        jobs: Sequence[Job] = []
+        with suppress(NeedsRealData):
+            jobs = self._stand_in_jobs(networks)
         for stage in STAGES:
             try:
                 self._by_stage[stage].check(stage, jobs)
@@ -192,18 +209,24 @@ class Engines:
             except UsageError:
                 raise
             except Exception as error:
-                self._rule_out(stage, Unsuited(f"a trial on made-up data failed with {describe(error)}"))
+                # The made-up data may be at fault. An engine tries a function again, on real data, before it uses it.
+                log.debug("A trial of the stage %s on made-up data failed with %s", stage, describe(error))
         if asked.engine == "auto" and networks.device.type == "cpu" and self._by_stage["update"] is self._eager:
             keep_freed_memory()
         self._watch = Watch(asked.policy)
+        fast.start_rollout()  # another thread may have moved a storage just before the watch began
 
     def _plan_values(self) -> None:
         networks, self.defers_values = self.networks, False
         if self._asked.batch_values:
-            obstacle = networks.opaque or self._never_defer or why_critic_cannot_wait(networks)
-            self.defers_values = obstacle is None
-            if obstacle is not None and not networks.opaque:
-                self.reasons["batch_values"] = obstacle
+            try:
+                obstacle = networks.opaque or self._never_defer or why_critic_cannot_wait(networks)
+            except NeedsRealData:
+                networks.wants_observations = True
+            else:
+                self.defers_values = obstacle is None
+                if obstacle is not None and not networks.opaque:
+                    self.reasons["batch_values"] = obstacle
         # Batching would run a shared trunk twice.
         self._values_with_acting = not self.defers_values or networks.shares_weights
 

@@ -6,14 +6,17 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ppo_lab.core.errors import describe
+from ppo_lab.core.errors import NeedsRealData, describe
 from ppo_lab.core.networks import Networks
 from ppo_lab.core.sandbox import Snapshot
 from ppo_lab.core.trees import take
 
 
 def why_critic_cannot_wait(networks: Networks) -> str | None:
-    """Try the critic on made-up observations. Returns the reason why its values must come with acting, or None."""
+    """Try the critic. Returns the reason why its values must come with acting, or None.
+
+    Raises `NeedsRealData` if made-up observations give no values to judge by.
+    """
     if networks.stock:
         return None
     observations = networks.example(4)
@@ -23,12 +26,16 @@ def why_critic_cannot_wait(networks: Networks) -> str | None:
         try:
             with draws:
                 values = networks.values(take(observations, [0, 1, 2]))[:2]
+            if before.disturbed(torch_draws=draws.seen):
+                return "the critic draws random numbers or changes its own state"
+            beside_another = networks.values(take(observations, [0, 1, 3]))[:2]
+            alone = networks.values(take(observations, [0, 1]))
+            if not torch.cat([values, beside_another, alone]).isfinite().all():
+                raise FloatingPointError("its values are not finite")
         except Exception as error:
-            return f"a trial of the critic on made-up data failed with {describe(error)}"
-        if before.disturbed(torch_draws=draws.seen):
-            return "the critic draws random numbers or changes its own state"
-        beside_another = networks.values(take(observations, [0, 1, 3]))[:2]
-        alone = networks.values(take(observations, [0, 1]))
+            if networks.observed is None:
+                raise NeedsRealData from error
+            return f"a trial of the critic on a few observations failed with {describe(error)}"
     # Batches of one size run the same kernels, so they agree closely. For another size a GPU may pick another
     # kernel, and by default some of its convolutions round to TF32, which keeps three digits.
     close, tf32, bf16 = (1e-3, 1e-5), (1e-2, 2e-3), (5e-2, 1e-2)
@@ -40,7 +47,7 @@ def why_critic_cannot_wait(networks: Networks) -> str | None:
 
 
 def _agree(values: Tensor, others: Tensor, relative: float, absolute: float) -> bool:
-    return torch.allclose(values, others, rtol=0, atol=relative * values.nan_to_num().abs().max().item() + absolute)
+    return torch.allclose(values, others, rtol=0, atol=relative * values.abs().max().item() + absolute)
 
 
 class _RandomOperators(TorchDispatchMode):

@@ -10,13 +10,14 @@ from torch.optim import optimizer as optimizer_module
 
 from ppo_lab.core.engine import Job
 from ppo_lab.core.errors import Unsuited
+from ppo_lab.core.inspection import patched_method
 
 _GLOBAL_HOOKS = [getattr(optimizer_module, f"_global_optimizer_{when}_hooks", {}) for when in ("pre", "post")]
 
 
 def is_plain(optimizer: Optimizer, kinds: Sequence[type]) -> bool:
-    """Whether an optimizer is one of `kinds`, with no hook or scheduler that waits for a call of its `step`."""
-    if type(optimizer) not in kinds or "step" in vars(optimizer):
+    """Whether an optimizer is one of `kinds`, with no hook, patch or scheduler that waits for a call of its `step`."""
+    if type(optimizer) not in kinds or patched_method(optimizer, ["step"]):
         return False
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
     return not hooked and not any(group["differentiable"] for group in optimizer.param_groups)

@@ -10,12 +10,10 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor, nn
 
 from ppo_lab.core.attributes import Attributes
-from ppo_lab.core.inspection import GLOBAL_HOOKS, HOOKS, is_stock
+from ppo_lab.core.inspection import DISTRIBUTION_RESULTS, GLOBAL_HOOKS, HOOKS, is_stock
 
 _MARKS = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _FIXED = (nn.Linear, nn.Tanh, nn.ReLU, nn.Sequential, nn.Flatten)
-# SB3's distributions set these on each forward pass, or when gSDE draws its noise.
-_RESULTS = {"distribution", "weights_dist", "exploration_mat", "exploration_matrices", "gaussian_actions"}
 
 
 class Watch:
@@ -55,7 +53,11 @@ class Watch:
 
 
 def _settings(part: object) -> list[str]:
-    return [name for name in vars(part) if name != "training" and name not in _RESULTS and not name.startswith("_")]
+    return [
+        name
+        for name in vars(part)
+        if name != "training" and name not in DISTRIBUTION_RESULTS and not name.startswith("_")
+    ]
 
 
 def _methods(kind: type) -> list[str]:

@@ -5,8 +5,10 @@ import select
 from multiprocessing.connection import Connection
 from time import perf_counter
 
-# A message's first byte. A step is followed by its actions' type code; a call by a pickle.
-STEP, PARTIAL_STEP, CALL = b"s", b"p", b"c"
+# A message's first byte. A step is followed by its actions' type code; a call by a pickle. An echo is sent back.
+STEP, PARTIAL_STEP, CALL, ECHO = b"s", b"p", b"c", b"e"
+# A message up to this size goes out in one system call, so an interrupt cannot cut it.
+ONE_WRITE_BYTES = 16_384
 # Waking a sleeping core costs more than a cheap environment's step, so a reader stays awake this long.
 _SPIN_SECONDS = 200e-6
 

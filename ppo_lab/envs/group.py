@@ -41,7 +41,7 @@ def advance(
             info, reset_info = _detached(info), None
             info["TimeLimit.truncated"] = truncated and not terminated
             if done:
-                info["terminal_observation"] = deepcopy(observation)  # a reset may overwrite it
+                info["terminal_observation"] = _final(observation, observations)
                 observation, reset_info = envs[index].reset()
             events.append(Event(index, info, reset_info))
         if plain is not None:
@@ -78,6 +78,25 @@ def infos_from(events: Iterable[Event], reset_infos: list[Info]) -> list[Info]:
         if reset_info is not None:
             reset_infos[env] = reset_info
     return infos
+
+
+def _final(observation: Any, observations: Arrays) -> Any:
+    """A copy of an episode's last observation, which a reset may overwrite.
+
+    A bare number or a list becomes an array of the space's shape, as it does at every other step.
+    """
+
+    def part(value: Any, rows: np.ndarray) -> Any:
+        if rows.ndim == 1 or (isinstance(value, np.ndarray) and value.shape == rows.shape[1:]):
+            return deepcopy(value)
+        row = np.empty_like(rows[0])
+        row[...] = value
+        return row
+
+    if None in observations:
+        return part(observation, observations[None])
+    parts = {key: part(observation[key], rows) for key, rows in observations.items()}
+    return parts if isinstance(observation, Mapping) else tuple(parts.values())
 
 
 def _detached(info: Info) -> Info:

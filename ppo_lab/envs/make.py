@@ -11,6 +11,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from ppo_lab.core.errors import UsageError, describe
 from ppo_lab.core.imports import load_module, load_object
+from ppo_lab.core.inspection import arguments_of
 from ppo_lab.core.settings import check_settings
 from ppo_lab.envs.factory import Env, Factory
 from ppo_lab.envs.frames import stack_frames
@@ -49,7 +50,8 @@ def make_env(
     :param normalize: apply `VecNormalize`; a dict gives its keywords
     :param n_workers: processes for "workers"; by default, the cores that this process may use
     """
-    made_with = {name: value for name, value in locals().items() if name not in ("env_id", "seed")}
+    made_with = arguments_of(make_env, locals())
+    del made_with["env_id"], made_with["seed"]
     check_settings(made_with | {"seed": seed})
     if n_workers is not None and backend != "workers":
         raise UsageError(f"n_workers needs backend='workers', not {backend!r}.")

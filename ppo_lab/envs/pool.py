@@ -19,7 +19,7 @@ import cloudpickle
 import numpy as np
 
 from ppo_lab.core.errors import TrainingError
-from ppo_lab.envs.channel import CALL, Channel
+from ppo_lab.envs.channel import CALL, ECHO, ONE_WRITE_BYTES, Channel
 from ppo_lab.envs.shared import open_memory
 from ppo_lab.envs.worker import Failure
 
@@ -50,6 +50,7 @@ class Pool:
     def __init__(self, n_envs: int, n_workers: int) -> None:
         self.memory = open_memory()
         self.workers: list[Handle] = []
+        self._why_closed = "The environments are closed."
         self.busy: np.ndarray = np.zeros(n_envs, dtype=bool)
         self.close = weakref.finalize(self, _end, self.workers, self.memory, os.getpid())
         for share in np.array_split(np.arange(n_envs), n_workers):
@@ -61,10 +62,21 @@ class Pool:
                     os.sched_setaffinity(worker.process.pid, {core})
 
     def settle(self) -> None:
-        """Drop the answers to a request that was interrupted or never waited for."""
+        """Drop the answers to a request that was interrupted or never waited for.
+
+        After an interrupt, a request may be unsent and an answer half read. So a worker is asked to echo a random
+        token, and all that it sends before that is dropped.
+        """
         if not self.close.alive:
-            raise WorkerError("The environments are closed.")
-        self.gather(fatal=False)
+            raise WorkerError(self._why_closed)
+        for worker in self.workers:
+            if worker.owed:
+                token, received = ECHO + os.urandom(16), b""
+                self.send(worker, token)
+                while not received.endswith(token):
+                    self._sleep_until_ready([worker])
+                    received = received[-len(token) :] + self._read_some(worker)
+                worker.owed = False
 
     def send(self, worker: Handle, message: bytes) -> None:
         worker.owed = True
@@ -72,6 +84,11 @@ class Pool:
             worker.channel.send(message)
         except OSError:
             self._died(worker)
+        except BaseException:
+            if len(message) > ONE_WRITE_BYTES:
+                self._why_closed = "An interrupt cut a message to a worker short. Make the environments again."
+                self.close()
+            raise
 
     def gather(self, fatal: bool) -> dict[Handle, Any]:
         """The replies that are owed, as they come: the worker that fails need not be the one that is slow."""
@@ -88,11 +105,14 @@ class Pool:
             message = worker.channel.receive()
         except (EOFError, OSError):
             self._died(worker)
-        except BaseException:  # half a message was read
-            self.close()
-            raise
         worker.owed = False
         return pickle.loads(message) if message else None
+
+    def _read_some(self, worker: Handle) -> bytes:
+        with suppress(OSError):
+            if data := os.read(worker.channel.descriptor, 2**16):
+                return data
+        self._died(worker)
 
     def call(self, name: str, indices: list[int], *args: Any, fatal: bool = False) -> list[Any]:
         """Call a method of the workers for some environments. Their exception is raised here as it is, unless fatal."""

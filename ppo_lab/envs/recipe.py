@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -28,7 +29,10 @@ def describe_env(env: VecEnv) -> dict[str, Any]:
     base = env.unwrapped
     # SB3 adds VecTransposeImage by itself.
     wrappers = [type(each).__name__ for each in layers(env) if not isinstance(each, sb3.VecTransposeImage)]
-    made = getattr(base, "made_with", None) or {"env": _name(base)}
+    made = getattr(base, "made_with", None) or {}
+    if "env_kwargs" not in made:
+        spec = _spec(base)
+        made = {"env": _name(base, spec), "env_kwargs": _own_keywords(spec)} | made
     for each in layers(env):  # the user may have added these
         if isinstance(each, sb3.VecNormalize) and not made.get("normalize"):
             made = made | {"normalize": normalizer_keywords(each)}
@@ -86,16 +90,23 @@ def build(recipe: Mapping[str, Any], base: VecEnv | None = None) -> VecEnv:
 
 
 def for_evaluation(recipe: Recipe, episodes: int) -> Recipe:
-    """Frozen statistics, raw rewards, whole Atari games, and never more environments than training had."""
+    """Frozen statistics, raw rewards, and never more environments than training had."""
     changes = {
         "normalize": {"training": False, "norm_reward": False},
-        "atari": {"terminal_on_life_loss": False, "clip_reward": False},
+        "atari": {"clip_reward": False},
     }
     recipe = recipe | {"n_envs": episodes if recipe.get("backend") == "tensor" else min(episodes, recipe["n_envs"])}
     for name, change in changes.items():
         if (given := recipe.get(name, False)) is not False:
             recipe[name] = (dict(given) if isinstance(given, Mapping) else {}) | change
     return recipe
+
+
+def with_servers(recipe: Recipe, remote: Mapping[str, Any]) -> Recipe:
+    """The recipe with other arguments of `RemoteVecEnv`, for servers that have moved."""
+    if remote and "remote" not in recipe:
+        raise UsageError("--remote is for a run that trained on remote environments, and this one did not.")
+    return recipe | {"remote": recipe["remote"] | dict(remote)} if remote else recipe
 
 
 def saved_recipe(config: Mapping[str, Any], advice: str) -> Recipe:
@@ -109,11 +120,23 @@ def saved_recipe(config: Mapping[str, Any], advice: str) -> Recipe:
     return recipe
 
 
-def _name(base: VecEnv) -> str:
+def _spec(base: VecEnv) -> Any:
     try:
-        spec = base.vector_env.spec if isinstance(base, GymnasiumVecEnv) else base.get_attr("spec", [0])[0]
+        return base.vector_env.spec if isinstance(base, GymnasiumVecEnv) else base.get_attr("spec", [0])[0]
     except Exception:  # a user's VecEnv need not answer
-        spec = None
+        return None
+
+
+def _own_keywords(spec: Any) -> dict[str, Any] | None:
+    """The keywords that `gymnasium.make` was given, where they differ from the registered ones."""
+    if (registered := gymnasium.registry.get(getattr(spec, "id", ""))) is None:
+        return None
+    given, usual = (each.kwargs | {"max_episode_steps": each.max_episode_steps} for each in (spec, registered))
+    own = {name: value for name, value in given.items() if name not in usual or repr(value) != repr(usual[name])}
+    return {name: value for name, value in own.items() if name != "render_mode"} or None
+
+
+def _name(base: VecEnv, spec: Any) -> str:
     inner = (
         base.envs[0].unwrapped
         if hasattr(base, "envs")

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorRewardWrapper, VectorWrapper
+from gymnasium.wrappers.vector import NormalizeReward
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from ppo_lab.envs.factory import is_sb3_monitor
@@ -30,6 +32,8 @@ class GymnasiumVecEnv(VecEnv):
         self._ended = ~self.stepped
         self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=np.int64)
         self._born = time.time()
+        if (cause := _why_rewards_are_not_raw(env)) is not None:
+            warnings.warn(f"The logged returns are not the raw ones if {cause}.", stacklevel=2)
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
 
     def reset(self) -> VecEnvObs:
@@ -114,6 +118,20 @@ class GymnasiumVecEnv(VecEnv):
         for index, each in enumerate(_split(info, self.num_envs)):
             if dones[index]:
                 self.reset_infos[index] = each
+
+
+def _why_rewards_are_not_raw(env: Any) -> str | None:
+    """Returns are added up here, from the rewards that the environment hands out."""
+    if isinstance(env, (VectorRewardWrapper, NormalizeReward)):
+        return f"{type(env).__name__} changes the rewards; use VecNormalize, or make_env with its wrappers"
+    if isinstance(env, VectorWrapper):
+        return _why_rewards_are_not_raw(env.env)
+    if any(kind.__name__ == "AtariVectorEnv" for kind in type(env).__mro__):  # it does not keep its arguments
+        return (
+            "AtariVectorEnv has reward_clipping on, as by default, or episodic_life. For whole games' scores, turn "
+            "both off, or use make_env(..., atari=True)"
+        )
+    return None
 
 
 def _takes_reset_mask(env: VectorEnv[Any, Any, Any]) -> bool:

@@ -21,7 +21,7 @@ import gymnasium
 import numpy as np
 
 from ppo_lab.core.errors import describe
-from ppo_lab.envs.channel import CALL, PARTIAL_STEP, Channel
+from ppo_lab.envs.channel import CALL, ECHO, PARTIAL_STEP, Channel
 from ppo_lab.envs.factory import Env, is_monitored, wrappers_of
 from ppo_lab.envs.group import Event, advance, store
 from ppo_lab.envs.shared import Shared
@@ -125,7 +125,9 @@ def serve(channel: Channel, worker: Worker) -> None:
         channel.spin()
         message = channel.receive()
         try:
-            if message[:1] == CALL:
+            if message[:1] == ECHO:
+                reply = message
+            elif message[:1] == CALL:
                 name, args = pickle.loads(message[1:])
                 reply = cloudpickle.dumps(getattr(worker, name)(*args))
             else:

@@ -14,6 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.preprocessing import check_for_nested_spaces
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from ppo_lab.core.cgroups import usable_cores
 from ppo_lab.core.errors import UsageError, describe
 from ppo_lab.envs.channel import CALL, PARTIAL_STEP, STEP
 from ppo_lab.envs.factory import Env, is_sb3_monitor
@@ -21,17 +22,6 @@ from ppo_lab.envs.group import copy_out, infos_from, layout
 from ppo_lab.envs.pool import Pool, WorkerError
 from ppo_lab.envs.registry import pickled_registry
 from ppo_lab.envs.shared import Shared
-
-
-def usable_cores() -> int:
-    """The cores that this process may use: its affinity, and a container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        with open("/sys/fs/cgroup/cpu.max", encoding="ascii") as file:
-            quota, period = map(int, file.read().split())
-        return max(1, min(cores, -(-quota // period)))
-    except (OSError, ValueError):
-        return cores
 
 
 class WorkersVecEnv(VecEnv):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any
 
 from gymnasium import spaces
@@ -14,12 +15,26 @@ from torch import nn
 from ppo_lab.algorithm import PPO
 from ppo_lab.core.errors import UsageError, explained
 from ppo_lab.core.imports import load_object
+from ppo_lab.core.ranks import ranks
 from ppo_lab.envs.make import make_env
 from ppo_lab.envs.recipe import build
 from ppo_lab.lab import flags, values
 from ppo_lab.lab.plan import Plan
-from ppo_lab.model.trial import try_update
+from ppo_lab.model.trial import passes_trial, require_first_update
 from ppo_lab.storage.describe import plain
+
+
+@contextmanager
+def checked_model(plan: Plan) -> Iterator[PPO]:
+    """The plan's model, in an environment that is closed afterwards. A mistake in its variant is raised first."""
+    with closing(build_env(plan)) as env:
+        model = build_model(plan, env)
+        if passes_trial(model):
+            yield model
+            return
+        require_first_update(model)
+    with closing(build_env(plan)) as env:  # only the made-up data was at fault, and that model is no longer fresh
+        yield build_model(plan, env)
 
 
 def build_env(plan: Plan) -> VecEnv:
@@ -30,7 +45,7 @@ def build_env(plan: Plan) -> VecEnv:
     with explained(f"the environment {plan.settings['env']}"):
         if plan.settings["remote"]:
             return _remote_env(plan, settings)
-        return make_env(plan.settings["env"], seed=plan.settings["seed"], **settings)
+        return make_env(plan.settings["env"], seed=plan.env_seed(settings["n_envs"] * ranks().size), **settings)
 
 
 def build_model(plan: Plan, env: VecEnv) -> PPO:
@@ -49,8 +64,9 @@ def build_model(plan: Plan, env: VecEnv) -> PPO:
         model = PPO(policy if policy.isidentifier() else load_object(policy), env, **settings)
     if init == "xavier":  # here and not in the policy's class, which plain SB3 must be able to load
         model.policy.apply(_xavier)
-    try_update(model)
-    from_flags = {"init": init} if init == "xavier" else {}
+    env_seed = plan.env_seed(env.num_envs * ranks().size)
+    model._seed_environments(env_seed)
+    from_flags: dict[str, Any] = {"env_seed": env_seed} | ({"init": init} if init == "xavier" else {})
     if plan.settings["callback"]:  # with their keywords
         from_flags["callback"] = plain(plan.settings["callback"])
     model._command = {
@@ -76,9 +92,7 @@ def build_callbacks(named: Sequence[Any]) -> list[BaseCallback]:
 
 def _remote_env(plan: Plan, settings: dict[str, Any]) -> VecEnv:
     """Normalising and stacking happen here, so that each observation crosses once. The rest is the server's to do."""
-    remote = {flag.name.removeprefix("remote_"): plan.settings[flag.name] for flag in flags.REMOTE}
-    remote["addresses"] = remote.pop("remote")
-    env = build(settings | {"env": None, "remote": remote})
+    env = build(settings | {"env": None, "remote": flags.remote_keywords(plan.settings)})
     served = vars(env.unwrapped)["made_with"] | {"n_envs": env.num_envs}
     for name in ("env", *(settings.keys() - {"normalize", "frame_stack"})):
         asked = plan.settings[name]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ppo_lab.core.errors import UsageError
@@ -44,6 +44,7 @@ RUN = (
     Flag("preset", values.optional(values.text), None, "tuned, a2c, or a YAML file in RL Zoo's format; flags win"),
     Flag("total_timesteps", values.whole, 100_000, "environment steps to train for"),
     Flag("callback", values.wrapper, [], "module:factory of an SB3 callback, or {'module:Name': keywords}", many=True),
+    Flag("env_seed", optional(values.whole), None, "the first environment's seed; by default --seed, if that is given"),
     Flag("name", values.text, None, "of the run; by default the variant and the flags that were changed"),
     Flag("runs_dir", values.text, "runs", "where runs/<env>/<name>/seed-<n> starts"),
     Flag("progress", values.boolean, True, "show progress"),
@@ -55,11 +56,13 @@ KEEPING = (
     Flag("eval_every", optional(values.whole), None, "also evaluate after this many steps, and keep the best model"),
 )
 REMOTE = (
-    Flag("remote", values.text, [], "addresses at which `ppo-lab serve` has --env", many=True),
+    Flag("remote", values.text, [], "addresses at which `ppo-lab serve` has the environment", many=True),
     Flag("remote_keys", values.text, None, "the folder of CURVE keys"),
     Flag("remote_insecure", values.boolean, False, "go beyond loopback without keys"),
     Flag("remote_timeout", values.number, 30.0, "seconds to wait for a server"),
 )
+# For a stored run, whose own values serve where none is given.
+REMOTE_AGAIN = tuple(replace(flag, default=None, help=f"{flag.help}; by default the run's") for flag in REMOTE)
 MODEL = (
     Flag("net_arch", values.widths, None, "hidden widths, such as 256,256 or 'dict(pi=[64], vf=[256])'"),
     Flag("activation", values.activation, None, "a layer of torch.nn, such as relu, or module:Class"),
@@ -136,6 +139,12 @@ GROUPS = {
     "PPO, as in SB3": SB3,
 }
 FLAGS = {flag.name: flag for group in GROUPS.values() for flag in group}
+
+
+def remote_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of the flags for remote environments that are in `settings`, as arguments of `RemoteVecEnv`."""
+    names = {flag.name: flag.name.removeprefix("remote_") for flag in REMOTE} | {"remote": "addresses"}
+    return {keyword: settings[name] for name, keyword in names.items() if name in settings}
 
 
 def check(settings: Mapping[str, Any]) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -13,11 +15,13 @@ from typing import Any
 from ppo_lab.core.catalog import VariantSpec, find_variants
 from ppo_lab.core.errors import UsageError
 from ppo_lab.lab.flags import FLAGS, KEEPING, POLICY_KEYWORDS, REMOTE, Flag, check
-from ppo_lab.storage.config import digest
+from ppo_lab.storage.config import digest, is_unused, read_config
+from ppo_lab.storage.sources import Sources, sources_of, stored_sources
 
 # These say nothing about what was trained.
 INCIDENTAL = {
     "seed",
+    "env_seed",
     "name",
     "runs_dir",
     "progress",
@@ -25,6 +29,16 @@ INCIDENTAL = {
     "tensorboard_log",
     *(f.name for f in (*KEEPING, *REMOTE)),
 }
+# The flags of the first release. Their values are always hashed, and a later flag's only where it is not the default.
+# So adding a flag changes no stored hash. Never add to this list.
+_ALWAYS_HASHED = (
+    *("env", "total_timesteps", "callback", "n_envs", "backend", "n_workers", "env_kwargs", "wrappers", "atari"),
+    *("frame_stack", "normalize", "net_arch", "activation", "init", "extractor", "extractor_kwargs", "variant_kwargs"),
+    *("engine", "batch_values", "max_mult", "tail", "micro_batch_size", "precision", "policy", "learning_rate"),
+    *("n_steps", "batch_size", "n_epochs", "gamma", "gae_lambda", "clip_range", "clip_range_vf", "normalize_advantage"),
+    *("ent_coef", "vf_coef", "max_grad_norm", "use_sde", "sde_sample_freq", "rollout_buffer_class"),
+    *("rollout_buffer_kwargs", "target_kl", "policy_kwargs", "device"),
+)
 _LONGEST_NAME = 200
 
 
@@ -36,13 +50,17 @@ class Plan:
     given: dict[str, Any]
     """The text of the flags and of the preset's entry, from which another process can make the same plan."""
 
-    @property
-    def request(self) -> str:
-        """The same for two commands that ask for the same arm."""
-        from ppo_lab.storage.describe import plain
+    picked_seed: bool = False
+    """Whether we chose the seed, and not the user."""
 
-        asked = {name: value for name, value in self.settings.items() if name not in {*INCIDENTAL, "preset"}}
-        return digest(plain(asked), [found.source for found in find_variants(self.settings["variant"])])
+    @cached_property
+    def sources(self) -> Sources:
+        return sources_of(find_variants(self.settings["variant"]))
+
+    @cached_property
+    def request(self) -> str:
+        """A hash that is the same for two commands that ask for the same arm, in this release or a later one."""
+        return self._request_with(self.sources)
 
     @property
     def arm_folder(self) -> Path:
@@ -56,11 +74,43 @@ class Plan:
         return {flag.name: self.settings[flag.name] for flag in flags}
 
     def with_free_seed(self) -> Plan:
-        """Running a command again then adds a seed to its arm."""
-        if self.settings["seed"] is not None:
-            return self
-        seed = next(seed for seed in count() if not (self.arm_folder / f"seed-{seed}").exists())
-        return replace(self, settings=self.settings | {"seed": seed})
+        """With the lowest seed that has no folder, so that running a command again adds a seed to its arm."""
+        seed = next(seed for seed in count() if not os.path.lexists(self.arm_folder / f"seed-{seed}"))
+        return replace(self, settings=self.settings | {"seed": seed}, picked_seed=True)
+
+    def env_seed(self, n_envs: int) -> int:
+        """The first environment's seed, where `n_envs` counts those of all ranks. The others count on from it.
+
+        Under SB3's rule it is the run's seed, so seeds 0 and 1 share all environments but one. Where we picked the
+        seed, each run gets a range of its own.
+        """
+        if self.settings["env_seed"] is not None:
+            return self.settings["env_seed"]
+        return self.settings["seed"] * (n_envs if self.picked_seed else 1)
+
+    def is_finished_in(self, folder: Path) -> bool:
+        """Whether the folder holds this run, and it has ended. Raises if it holds another."""
+        if is_unused(folder):
+            return False
+        config = read_config(folder)
+        stored, copies = config["settings"], stored_sources(folder, config) or self.sources
+        if (
+            copies.changed_files(self.sources)
+            # The stored hash is of the run's own copies, in which a built-in variant may have other comments.
+            or config["command"].get("request") not in (self.request, self._request_with(copies))
+            or self.settings["env_seed"] not in (None, stored.get("env_seed", stored["seed"]))
+        ):
+            raise UsageError("It holds a run with other settings or another source. Move it, or pass --name.")
+        return config["status"] in ("finished", "stopped")
+
+    def _request_with(self, sources: Sources) -> str:
+        from ppo_lab.storage.describe import plain
+
+        asked = {name: value for name, value in self.settings.items() if name not in {*INCIDENTAL, "preset"}}
+        hashed = {
+            name: value for name, value in asked.items() if name in _ALWAYS_HASHED or value != FLAGS[name].default
+        }
+        return digest(plain(hashed), list(sources.variants.values()))
 
 
 def make_plan(

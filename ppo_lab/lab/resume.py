@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ppo_lab.lab import values
-from ppo_lab.lab.flags import FLAGS, Flag
+from ppo_lab.lab.flags import FLAGS, REMOTE_AGAIN, Flag
 from ppo_lab.lab.parser import Parser
 
 _OWN = (
@@ -13,6 +13,7 @@ _OWN = (
     Flag("variant", values.text, None, "where the variant is now"),
     Flag("callback", values.wrapper, None, "in place of the run's callbacks", many=True),
     Flag("device", values.text, None, "by default the run's, if this machine has it"),
+    *REMOTE_AGAIN,
     FLAGS["progress"],
 )
 

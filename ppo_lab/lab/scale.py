@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -95,15 +94,14 @@ class _Runner:
         import torch
 
         from ppo_lab.core.memory import available_bytes, resident_bytes
-        from ppo_lab.lab.building import build_env, build_model
+        from ppo_lab.lab.building import checked_model
 
         settings = self._plan.settings | {"n_envs": n_envs}
         if not self._fixed_batch:
             settings["batch_size"] = max(2, n_envs * settings["n_steps"] // _MINIBATCHES)
         plan = replace(self._plan, settings=settings)
         try:
-            with closing(build_env(plan)) as env:
-                model = build_model(plan, env)
+            with checked_model(plan) as model:
                 if self._baseline is None:
                     model._announce(print)
                 model.learn(1)  # compiles and captures

@@ -9,8 +9,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
 
 class Signalled(KeyboardInterrupt):
     def __init__(self, number: int) -> None:
@@ -29,10 +27,18 @@ def stopping_on_signals() -> Iterator[None]:
         if len(received) == 1:  # a scheduler may repeat its SIGTERM, which must not cut the save short
             raise Signalled(number)
 
-    numbers = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    numbers = _stopping_signals() if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def _stopping_signals() -> list[signal.Signals]:
+    """SIGHUP comes when a terminal closes. Windows has none, and under `nohup` it stays ignored."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    return numbers

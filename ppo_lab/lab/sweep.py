@@ -5,6 +5,7 @@ Run again, it skips the runs that have finished and resumes the others.
 
 from __future__ import annotations
 
+import os
 import shlex
 import sys
 import time
@@ -14,6 +15,7 @@ from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING, Any
 
+from ppo_lab.core.cgroups import usable_cores
 from ppo_lab.core.errors import TrainingError, UsageError
 from ppo_lab.core.settings import COUNT, NOT_NEGATIVE, check_settings, require
 from ppo_lab.lab import values
@@ -21,7 +23,7 @@ from ppo_lab.lab.flags import FLAGS, GROUPS, Flag
 from ppo_lab.lab.parser import Parser, take_values
 from ppo_lab.lab.plan import INCIDENTAL, Plan, make_plan, safe_name
 from ppo_lab.lab.train import options_for
-from ppo_lab.storage.config import is_unused, read_config
+from ppo_lab.storage.config import read_config
 
 if TYPE_CHECKING:
     from ppo_lab.lab.sweeping.jobs import Job, Runner
@@ -52,11 +54,12 @@ def command(argv: Sequence[str], prog: str) -> None:
         raise UsageError("Give --seeds, a count, or --seed with the seeds themselves, but not both.")
     own = take_values(given, _OWN)
     require("--seeds", own["seeds"], COUNT)
-    seeds = list(dict.fromkeys(map(partial(_seed, FLAGS["seed"]), given.pop("seed", ())))) or range(own["seeds"])
+    named_seeds = list(dict.fromkeys(map(partial(_seed, FLAGS["seed"]), given.pop("seed", ()))))
+    seeds = named_seeds or range(own["seeds"])
     arms, runner = _arms(given, options, len(seeds)), _runner(own)
     for arm in arms:
         _check(arm, is_local=own["ray"] is None)
-    jobs, done, clashes = _jobs(arms, seeds)
+    jobs, done, clashes = _jobs(arms, seeds, picked=not named_seeds)
     print(f"{len(arms)} arms by {len(seeds)} seeds: {len(jobs)} runs to do, {done} finished already.", flush=True)
     for line in (*clashes, *(job.folder for job in jobs if own["dry_run"])):
         print(line)
@@ -96,7 +99,8 @@ def _arms(given: Mapping[str, Any], options: Mapping[str, dict[str, Flag]], seed
             plan = make_plan({name: text for name, text in point.items() if name != "name"}, variant, own, foreign)
             if "name" in point:
                 plan = make_plan(point | {"name": safe_name(f"{point['name']},{plan.name}")}, variant, own, foreign)
-            if (first := arms.setdefault(plan.arm_folder, plan)).request != plan.request:
+            first = arms.setdefault(plan.arm_folder, plan)
+            if (first.request, first.sources.imports) != (plan.request, plan.sources.imports):
                 raise UsageError(f"Two different arms would share the folder {first.arm_folder}. Rename one's file.")
             if len(arms) * seeds > _MOST_RUNS:
                 raise UsageError(f"A sweep may have {_MOST_RUNS:,} runs at most.")
@@ -115,31 +119,27 @@ def _check(arm: Plan, is_local: bool) -> None:
         find_spec(arm.settings["env"])
 
 
-def _jobs(arms: Sequence[Plan], seeds: Sequence[int]) -> tuple[list[Job], int, list[str]]:
+def _jobs(arms: Sequence[Plan], seeds: Sequence[int], picked: bool) -> tuple[list[Job], int, list[str]]:
     """What is left to do, seed by seed; how many runs have finished; and the folders that hold something else."""
     from ppo_lab.lab.sweeping.jobs import Job
 
     jobs, done, clashes = [], 0, []
-    for seed, (arm, request) in product(seeds, [(arm, arm.request) for arm in arms]):
+    for seed, arm in product(seeds, arms):
         folder = arm.arm_folder / f"seed-{seed}"
         try:
-            config = None if is_unused(folder) else read_config(folder)
-            if config is not None and config["command"].get("request") != request:
-                raise UsageError("It holds a run with other settings or another source. Move it, or pass --name.")
+            finished = arm.is_finished_in(folder)
         except (UsageError, OSError) as error:
             clashes.append(f"Failed: {folder}: {error}")
             continue
-        if config is not None and config["status"] in ("finished", "stopped"):
-            done += 1
-        else:
+        done += finished
+        if not finished:
             given = arm.given | {"name": arm.name, "seed": seed}
-            jobs.append(Job(given, arm.settings["variant"], folder, arm.settings["total_timesteps"]))
+            jobs.append(Job(given, arm.settings["variant"], folder, arm.settings["total_timesteps"], picked))
     return jobs, done, clashes
 
 
 def _runner(own: Mapping[str, Any]) -> Runner:
     if own["ray"] is None:
-        from ppo_lab.envs.workers import usable_cores
         from ppo_lab.lab.sweeping.local import run_here
 
         if (own["cpus_per_run"], own["gpus_per_run"]) != (1, 0):
@@ -151,6 +151,11 @@ def _runner(own: Mapping[str, Any]) -> Runner:
     from ppo_lab.lab.sweeping.cluster import run_on_ray
 
     require_extra("Ray", "--ray", "ray")
+    if (os.environ.get("RAY_ADDRESS", "") if own["ray"] == "auto" else own["ray"]).startswith("ray://"):
+        raise UsageError(
+            "Ray Client (ray://) cannot stream a run's progress and checkpoints back. Run the sweep on a node of the "
+            "cluster, with --ray auto or --ray HOST:PORT."
+        )
     require("--gpus-per-run", own["gpus_per_run"], NOT_NEGATIVE)
     if own["gpus_per_run"] > 1 and not own["gpus_per_run"].is_integer():
         raise UsageError("--gpus-per-run is a fraction of one GPU, or a whole number.")
@@ -190,5 +195,8 @@ def _follow(jobs: list[Job], runner: Runner, shown: bool) -> int:
 def _outcome(job: Job, error: str | None) -> str:
     if error is not None:
         return f"Failed: {job.folder}: {' '.join(error.split())}"
-    found = read_config(job.folder)["evaluation"]
+    try:
+        found = read_config(job.folder)["evaluation"]
+    except (UsageError, OSError):
+        return f"{job.folder}: the folder has moved; {job.folder.name}.log says where"
     return f"{job.folder}" + (f": evaluation {found['return']:.1f}" if "return" in found else "")

@@ -16,6 +16,7 @@ from ppo_lab.envs.tensor.vec_env import TensorVecEnv
 from ppo_lab.model.recording import Recording
 from ppo_lab.rollout.buffer import Buffer, DictBuffer
 from ppo_lab.rollout.collection import Collector
+from ppo_lab.rollout.finite import FiniteCheck
 from ppo_lab.rollout.host import HostCollector, Outside
 from ppo_lab.rollout.rig import TensorRig
 from ppo_lab.rollout.stopping import UntilAllDone
@@ -55,13 +56,13 @@ class Collecting(Recording):
         buffer.open(rule.max_rows, rule.usual_count, self._translation().to_policy(first))
         return rule
 
-    def _collector_for(self, env: VecEnv, buffer: Buffer) -> Callable[[Valuer], Collector]:
+    def _collector_for(self, env: VecEnv, buffer: Buffer, check: FiniteCheck) -> Callable[[Valuer], Collector]:
         team = self._engines()
         if isinstance(buffer, TensorBuffer):
             rig = self._rig(buffer, self._last_obs)
-            return lambda valuer: TensorCollector(self, rig, buffer, team, valuer, self._report_episodes)
+            return lambda valuer: TensorCollector(self, rig, buffer, team, valuer, self._report_episodes, check)
         observer = None if self._run is None else self._observe_step
-        outside = Outside(env, stepper_for(env, self.tail == "pause").step, self._translation(), observer)
+        outside = Outside(env, stepper_for(env, self.tail == "pause").step, self._translation(), observer, check)
         return partial(HostCollector, self, outside, buffer, team)
 
     def _fit_buffer(self, env: VecEnv) -> None:

@@ -31,7 +31,11 @@ class Evaluating(Parallel):
 
     def _evaluate(self, run: RunFolder, episodes: int, eval_env: GymEnv | None, keep_best: bool) -> dict[str, Any]:
         assert self.env is not None
-        seed, normalizer, generators = seed_for(self.seed), self.get_vec_normalize_env(), Generators(self.device)
+        seed, normalizer, generators = (
+            seed_for(self.seed, episodes),
+            self.get_vec_normalize_env(),
+            Generators(self.device),
+        )
         source = env_like(self.env, episodes) if eval_env is None else nullcontext(self._wrap_env(eval_env))
         with run.episodes.paused(), source as env, normalized_as(normalizer, env):
             found = summary(play(self, env, episodes, seed), seed) | {"timesteps": int(self.num_timesteps)}
@@ -44,7 +48,7 @@ class Evaluating(Parallel):
             {"eval/mean_reward": found["return"], "eval/mean_ep_length": found["length"]}, found["timesteps"]
         )
         if keep_best and found["return"] > run.config.get("best", {}).get("return", -math.inf):
-            self.save(run.path / "best_model.zip")
+            self.save(run.locate() / "best_model.zip")
             run.save_normalizer(normalizer, "best_")
             run.note(best=found)
         return found

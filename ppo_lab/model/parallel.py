@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from stable_baselines3.common.logger import Logger
 from torch.nn import Parameter
@@ -30,6 +31,14 @@ class Parallel(Guarding):
     def set_random_seed(self, seed: int | None = None) -> None:
         """Ranks count on from each other's environments."""
         super().set_random_seed(seed if seed is None else (seed + ranks().rank * self.n_envs) % 2**32)
+
+    def _seed_environments(self, first: int) -> None:
+        """Seed the environments from `first` on, apart from the model's own seed."""
+        assert self.env is not None
+        rank = ranks().rank
+        if rank > 0 and first != self.seed and self.seed is not None:  # counting on would reach another run's seed
+            super().set_random_seed(int(np.random.SeedSequence([self.seed, rank]).generate_state(1)[0]))
+        self.env.seed((first + rank * self.n_envs) % 2**32)
 
     def save(self, path: Place, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Under torchrun, only rank 0 writes a file."""

@@ -15,8 +15,10 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 from ppo_lab.core.errors import UsageError
 from ppo_lab.core.sandbox import Generators
 from ppo_lab.envs import recipe as recipes
+from ppo_lab.envs.atari import end_games
 from ppo_lab.envs.statistics import read_statistics, write_statistics
-from ppo_lab.rollout.finite import looks_finite, require_finite
+from ppo_lab.model.guarding import Guarding
+from ppo_lab.rollout.finite import looks_finite, naming_bad_observation, require_finite
 from ppo_lab.storage.episodes import reports_episodes
 
 # An episode that never ends is cut here. Atari's own limit is 27,000.
@@ -40,13 +42,13 @@ class Step(NamedTuple):
     infos: Any
 
 
-def seed_for(run_seed: int | None) -> int:
-    """Far from the seeds that training gives its environments."""
-    return (1_000_000_000 + 1000 * (run_seed or 0)) % 2**31
+def seed_for(run_seed: int | None, episodes: int) -> int:
+    """The first episode's seed: far from those of training, and from those of other runs' evaluations."""
+    return (1_000_000_000 + max(1000, episodes) * (run_seed or 0)) % 2**31
 
 
 def play(
-    model: BaseAlgorithm,
+    model: Guarding,
     env: VecEnv,
     count: int,
     seed: int,
@@ -59,6 +61,7 @@ def play(
     set_random_seed(seed)
     found: dict[int, Episode] = {}
     normalizer, monitored = unwrap_vec_normalize(env), reports_episodes(env)
+    plays_by_lives = False
     try:
         for first in range(0, count, env.num_envs):
             env.seed(seed + first)
@@ -66,13 +69,11 @@ def play(
             playing, totals = np.arange(first, first + env.num_envs), np.zeros(env.num_envs)
             playing[playing >= count] = -1
             for length in range(1, MAX_STEPS + 1):
-                if not looks_finite(observations):
-                    require_finite("observation, in an evaluation,", observations, length - 1)
                 if sample and model.use_sde and (length - 1) % _noise_period(model) == 0:
-                    model.policy.reset_noise(env.num_envs)  # type: ignore[operator]
+                    model.policy.reset_noise(env.num_envs)
                 if before is not None:
                     before(observations, playing)
-                actions = model.predict(observations, deterministic=not sample)[0]
+                actions = _actions(model, observations, sample, length - 1)
                 observations, rewards, dones, infos = env.step(actions)
                 rewards = rewards if normalizer is None else normalizer.get_original_reward()
                 totals += rewards
@@ -80,15 +81,16 @@ def play(
                     after(Step(playing.copy(), actions, rewards, infos))
                 for index in np.flatnonzero((dones | (length == MAX_STEPS)) & (playing >= 0)):
                     info = infos[index]
-                    over = dones[index] and (
-                        "episode" in info or "lives" not in info or not monitored
-                    )  # not just a lost life
+                    lost_a_life = monitored and "lives" in info and "episode" not in info
+                    over, plays_by_lives = dones[index] and not lost_a_life, plays_by_lives or lost_a_life
                     if over or length == MAX_STEPS:
                         end = "cut" if not over else "truncated" if info.get("TimeLimit.truncated") else "terminated"
                         total = info["episode"]["r"] if over and "episode" in info else totals[index]
                         found[int(playing[index])], playing[index] = Episode(float(total), length, end), -1
                 if playing.max() < 0:
                     break
+            if plays_by_lives:  # an environment that finished early is in the middle of another game
+                end_games(env)
     finally:
         generators.restore()
         model.policy.set_training_mode(training)
@@ -136,6 +138,17 @@ def normalized_as(source: VecNormalize | None, env: VecEnv) -> Iterator[None]:
         yield
     finally:
         target.training = training
+
+
+def _actions(model: Guarding, observations: Any, sample: bool, step: int) -> np.ndarray:
+    what = "observation, in an evaluation,"
+    if not looks_finite(observations) and not model._takes_bad_observations():
+        require_finite(what, observations, step)
+    with naming_bad_observation(what, lambda: observations, lambda: step):
+        actions = model.predict(observations, deterministic=not sample)[0]
+    if not looks_finite(actions):
+        require_finite(what, observations, step)
+    return actions
 
 
 def _noise_period(model: BaseAlgorithm) -> int:

@@ -9,7 +9,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -162,7 +162,7 @@ class Recording(Evaluating):
         run.flush()
         if self._keeping.checkpoints:
             # A subclass's `save` may expect a path.
-            write_checkpoint(run.path, partial(Saving.save, self), storable(self._moment))
+            write_checkpoint(run.locate(), partial(Saving.save, self), storable(self._moment))
         counts = {"timesteps": int(self.num_timesteps), "gradient_steps": self._gradient_steps}
         assert self.env is not None
         notes["environment"] = as_text(recipe_of(self.env))
@@ -170,7 +170,7 @@ class Recording(Evaluating):
         self._saved_at = time.monotonic()
 
     def _save_model(self, run: RunFolder) -> None:
-        self.save(run.path / "model.zip")
+        self.save(run.locate() / "model.zip")
         run.save_normalizer(self.get_vec_normalize_env())
 
     def _finish(self, run: RunFolder) -> None:
@@ -187,13 +187,19 @@ class Recording(Evaluating):
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         cause = str(error) if isinstance(error, TrainingError) else describe(error)
         notes = {"status": "diverged" if isinstance(error, Diverged) else status, "error": cause}
+        if self._undo is not None and (self._undo.taken_at or 0) > self._moment["timesteps"]:
+            self._undo.restore(self._all_optimizers())
         try:
-            if self._undo is not None and (self._undo.taken_at or 0) > self._moment["timesteps"]:
-                self._undo.restore(self._all_optimizers())
             self._checkpoint(run, **notes)
+        except Exception as second:
+            log.warning("No checkpoint could be written, so the last checkpoint stands: %s", second)
+            with suppress(Exception):
+                if (run.path / "config.json").exists():
+                    run.note(**notes)
+        try:
             self._save_model(run)
         except Exception as second:
-            log.warning("The run could not be saved, and its last checkpoint stands: %s", second)
+            log.warning("The model could not be saved: %s", second)
 
     def _engine_notes(self) -> dict[str, Any]:
         if self._on_sb3s_loop():

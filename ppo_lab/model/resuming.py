@@ -6,8 +6,8 @@ import os
 import re
 import sys
 import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
@@ -19,7 +19,7 @@ from ppo_lab.core.catalog import VariantSpec, find_variants, variant_files
 from ppo_lab.core.errors import UsageError, explained
 from ppo_lab.core.ranks import ranks
 from ppo_lab.core.settings import check_settings
-from ppo_lab.envs.recipe import build, describe_env, saved_recipe
+from ppo_lab.envs.recipe import build, describe_env, saved_recipe, with_servers
 from ppo_lab.model.collecting import Collecting
 from ppo_lab.model.moment import return_to
 from ppo_lab.model.recording import Keeping, whole_steps
@@ -27,6 +27,7 @@ from ppo_lab.storage.checkpoints import newest_sound, read_checkpoint
 from ppo_lab.storage.config import Folder, read_config
 from ppo_lab.storage.describe import plain
 from ppo_lab.storage.run_folder import RunFolder
+from ppo_lab.storage.sources import sources_of, stored_sources
 
 Self = TypeVar("Self", bound="Resuming")
 
@@ -67,8 +68,9 @@ class Resuming(Collecting):
         variant: VariantSpec | None,
         allow_changed: bool,
         device: torch.device | str | None,
+        remote: Mapping[str, Any] | None = None,
     ) -> Iterator[Self]:
-        """The model at the checkpoint, with the folder locked and not yet changed."""
+        """The model at the checkpoint, with the folder locked and not yet changed. `remote` says where servers are."""
         read_config(run_dir)
         run, group = RunFolder(run_dir), ranks()
         with ExitStack() as stack:
@@ -91,10 +93,16 @@ class Resuming(Collecting):
                         )
                     config["settings"]["total_timesteps"] = total
                 if env is None:
-                    env = on_failure.enter_context(closing(build(saved_recipe(config, "Pass env= to PPO.resume."))))
+                    recipe = with_servers(saved_recipe(config, "Pass env= to PPO.resume."), remote or {})
+                    env = on_failure.enter_context(closing(build(recipe)))
                 model = cls.load(path, env, device or _device_for(config["settings"].get("device")), variant=variant)
-                _require_same_env(config["settings"], describe_env(model.env))  # type: ignore[arg-type]
+                described = plain(describe_env(model.env))  # type: ignore[arg-type]
+                _require_same_env(config["settings"], described)
+                if "remote" in described:
+                    config["settings"]["remote"] = described["remote"]
                 model._check_ready()
+                if (env_seed := config["settings"].get("env_seed")) is not None:  # for a run that is still at step 0
+                    model._seed_environments(env_seed)
                 return_to(model, moment)
                 model._keeping, model._last_run, model._moment = Keeping(**config["recording"]), run, moment
                 model._recorded_env = weakref.ref(model.env)
@@ -132,23 +140,34 @@ def reach_users_modules(config: dict[str, Any]) -> None:
         sys.path += [os.getcwd(), config["directory"]]
 
 
+def variant_as_trained(folder: Path, config: dict[str, Any]) -> VariantSpec | None:
+    """The run's variant with the code that it trained with. None if neither its files nor the run's copies load."""
+    if None not in config["variant_origins"]:
+        with suppress(UsageError):
+            return _variant_for(folder, config, None, allow_changed=False)
+        with suppress(UsageError):
+            find_variants(copies := "+".join(str(folder / name) for name in config["variant_sources"]))
+            return copies
+    return None
+
+
 def _variant_for(folder: Path, config: dict[str, Any], given: VariantSpec | None, allow_changed: bool) -> VariantSpec:
     """The variant's own files where they still are, and otherwise the run's copies."""
-    copies = [folder / name for name in config["variant_sources"]]
     if given is None:
         if None in config["variant_origins"]:
             raise UsageError("The run's variant was a class with no file of its own. Pass variant= to PPO.resume.")
         parts = []
-        for origin, copy in zip(config["variant_origins"], copies, strict=True):
+        for origin, copy in zip(config["variant_origins"], config["variant_sources"], strict=True):
             beside_run = os.path.join(config["directory"], "variants", f"{origin}.py")
             named = variant_files().get(origin)
             by_name = named is not None and (not os.path.isfile(beside_run) or named.samefile(beside_run))
-            parts.append(origin if by_name else next(filter(os.path.isfile, [origin, beside_run]), str(copy)))
+            parts.append(origin if by_name else next(filter(os.path.isfile, [origin, beside_run]), str(folder / copy)))
         given = "+".join(parts)
-    kept = [copy.read_text(encoding="utf-8", errors="replace") if copy.is_file() else None for copy in copies]
-    if not allow_changed and [found.source for found in find_variants(given)] != kept:
+    copies = stored_sources(folder, config)
+    changed = config["variant_sources"] if copies is None else copies.changed_files(sources_of(find_variants(given)))
+    if changed and not allow_changed:
         raise UsageError(
-            f"The variant's source differs from the run's copy, {' and '.join(map(str, copies))}. "
+            f"The variant's source differs from the run's copy, {', '.join(str(folder / name) for name in changed)}. "
             "To go on with the new one, pass --allow-changed-variant (allow_changed_variant=True)."
         )
     return given
@@ -170,13 +189,21 @@ def _require_same_env(saved: dict[str, Any], now: dict[str, Any]) -> None:
     ids = [found[0] for each in (saved, now) if (found := re.search(r"[^:]+-v\d+$", str(each["env"])))]
     if len(set(ids)) > 1:
         raise UsageError("The run trained on {}, not on {}.".format(*ids))
-    for name in ("env_kwargs", "wrappers", "atari", "other_servers") if "remote" in saved and "remote" in now else ():
-        if saved[name] != plain(now[name]):
-            raise UsageError(f"The run's servers had {name}={saved[name]!r}, and these have {now[name]!r}.")
+    for name in ("env_kwargs", "wrappers", "atari", "other_servers"):
+        if name in saved and name in now and _bearing(saved[name]) != _bearing(now[name]):
+            had, have = ("servers had", "these have") if "remote" in now else ("environment had", "this one has")
+            raise UsageError(f"The run's {had} {name}={saved[name]!r}, and {have} {now[name]!r}.")
     if telling(saved) != telling(now):
         raise UsageError(
             "The run had {} environments under {}, and these are {} under {}.".format(*telling(saved), *telling(now))
         )
+
+
+def _bearing(setting: Any) -> Any:
+    """An environment's setting, without what cannot change its episodes. `True` means no keywords."""
+    if isinstance(setting, dict):
+        return {name: value for name, value in setting.items() if name != "render_mode"}
+    return {} if setting is None or setting is True else setting
 
 
 def _device_for(saved: Any) -> str:

@@ -24,7 +24,7 @@ from ppo_lab.core.inspection import patched_method
 from ppo_lab.core.networks import Networks
 from ppo_lab.core.ranks import ranks
 from ppo_lab.core.recipe import Recipe
-from ppo_lab.core.settings import OWN_SETTINGS, check_settings, max_rows
+from ppo_lab.core.settings import OWN_SETTINGS, as_number, check_settings, max_rows
 from ppo_lab.core.spaces import Translation, translate
 from ppo_lab.engines.choice import STAGES, Engines, Request
 from ppo_lab.engines.device import device_for_engine, prefers_cpu
@@ -115,7 +115,7 @@ class Wiring(SB3PPO):
         if device is None:
             self._place_on_faster_device()
         self._recipe.setup(self.policy)
-        self._optimizers = Optimizers()
+        self._optimizers = Optimizers(self.policy, self._recipe.stock.parameters, self._recipe.held_after_setup)
         self._on_sb3s_loop()
 
     def _build_on_translated_spaces(self) -> None:
@@ -218,15 +218,10 @@ class Wiring(SB3PPO):
 
     def _updater(self, networks: Networks, clip_range: float, clip_range_vf: float | None) -> Updater:
         progress, normalize = max(0.0, self._current_progress_remaining), float(bool(self.normalize_advantage))
-        numbers = Coefficients(
-            float(clip_range),
-            None if clip_range_vf is None else float(clip_range_vf),
-            float(self.ent_coef),
-            float(self.vf_coef),
-            progress,
-            normalize,
-        )
-        settings = UpdateSettings(self.n_epochs, self.batch_size, self.max_grad_norm, self.target_kl, numbers)
+        given = (clip_range, clip_range_vf, self.ent_coef, self.vf_coef, progress, normalize)
+        floats: Any = [None if value is None else float(as_number(value)) for value in given]
+        limits = as_number(self.max_grad_norm), as_number(self.target_kl)
+        settings = UpdateSettings(self.n_epochs, self.batch_size, *limits, Coefficients(*floats))
         return Updater(self._recipe, self._optimizers, networks, settings)
 
     def _stand_in_jobs(self, networks: Networks) -> list[Job]:

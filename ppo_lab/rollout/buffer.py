@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
+from dataclasses import replace
 from typing import Any
 
+import google_crc32c
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -159,6 +161,19 @@ class Buffer(RolloutBuffer):
             ragged=len(rows) != self.usual_count,
         )
 
+    def some_observations(self, count: int) -> Tree:
+        """Copies of up to `count` observations from all over the rollout, in the shapes that the policy is given."""
+        space, rows = self.observation_space, self.observations_between(0, self.buffer_size)
+        picked = take(rows, np.linspace(0, length(rows) - 1, min(count, length(rows))).astype(int))
+        parts = dict(space.spaces) if isinstance(space, spaces.Dict) else space
+        return tree_map(lambda leaf, part: leaf.reshape(len(leaf), *part.shape), picked, parts)
+
+    def edit_marks(self) -> list[Any]:
+        """Something that differs after any edit of the fields that the update reads."""
+        fields = [self.actions, self._values, self.log_probs, self.advantages, self.returns]
+        fields += leaves(self._observations) if self._exposed else []
+        return [(id(field), google_crc32c.value(np.asarray(field).tobytes())) for field in fields]
+
     def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
         """Minibatches of the valid samples, in SB3's order."""
         assert self.full, "The rollout is still being collected."
@@ -204,6 +219,20 @@ class Buffer(RolloutBuffer):
 
 class DictBuffer(Buffer, DictRolloutBuffer):
     """The same for dict observations."""
+
+
+class FollowedSamples:
+    """Gives an update its samples before each epoch: the same object, until a field of the buffer is edited."""
+
+    def __init__(self, buffer: Buffer, resident: Resident | None, samples: Samples) -> None:
+        self._buffer, self._resident, self._samples = buffer, resident, samples
+        self._marks = buffer.edit_marks()
+
+    def __call__(self) -> Samples:
+        if (marks := self._buffer.edit_marks()) != self._marks:
+            fresh, names = self._buffer.samples(self._resident), ("observations", "actions", *PER_SAMPLE)
+            self._marks, self._samples = marks, replace(self._samples, **{name: getattr(fresh, name) for name in names})
+        return self._samples
 
 
 def _reused(fresh: np.ndarray, spare: np.ndarray) -> np.ndarray:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from math import isfinite
 from typing import Any
 
@@ -46,12 +48,62 @@ def require_finite(what: str, values: Any, step: int) -> None:
         raise bad_number(what, found[1], found[0][0], step)
 
 
-def require_finite_step(normalizer: Any, observations: Any, rewards: Any, step: int) -> None:
-    """A normaliser clips an infinity, or spreads it to every environment, so its inputs are looked at first.
+class FiniteCheck:
+    """Checks one rollout's observations and rewards.
 
-    After a reset, `rewards` is None.
+    A user's network may take an infinite observation and clamp it. With `tolerant`, the first bad observation is only
+    kept in `passed`, to be named if the actions or the update then turn out NaN.
     """
-    raw = () if normalizer is None else (("observation", normalizer.old_obs), ("reward", normalizer.old_reward))
-    for what, values in (*raw, ("observation", observations), ("reward", rewards)):
-        if (rewards is not None or what != "reward") and not looks_finite(values):
-            require_finite(what, values, step)
+
+    def __init__(self, normalizer: Any, tolerant: bool) -> None:
+        self.normalizer = normalizer
+        self.passed: TrainingError | None = None
+        # A bad number would spoil the statistics of a normaliser for good.
+        self._tolerant = tolerant and not (
+            normalizer is not None and normalizer.norm_obs and not normalizer.norm_obs_keys
+        )
+        self._normalized_keys = (
+            (normalizer.norm_obs_keys or ()) if normalizer is not None and normalizer.norm_obs else ()
+        )
+
+    def step(self, observations: Any, rewards: Any, step: int) -> None:
+        """After a reset, `rewards` is None.
+
+        A normaliser clips an infinity, or spreads it to every environment, so its inputs are looked at first.
+        """
+        if self.normalizer is not None:
+            self._observations(self.normalizer.old_obs, step)
+            if rewards is not None and not looks_finite(self.normalizer.old_reward):
+                require_finite("reward", self.normalizer.old_reward, step)
+        self._observations(observations, step)
+        if rewards is not None and not looks_finite(rewards):
+            require_finite("reward", rewards, step)
+
+    def bad_observation(self, error: TrainingError) -> None:
+        if not self._tolerant:
+            raise error
+        self.passed = self.passed or error
+
+    def _observations(self, observations: Any, step: int) -> None:
+        if looks_finite(observations):
+            return
+        for key in self._normalized_keys:
+            require_finite("observation", observations[key], step)
+        if self.passed is None and (found := first_bad(observations)) is not None:
+            self.bad_observation(bad_number("observation", found[1], found[0][0], step))
+
+
+def is_refusal_of_nan(error: Exception) -> bool:
+    """Whether torch has refused to make a distribution, or to sample from one, because of a NaN."""
+    return any(text in str(error) for text in ("found invalid values", "probability tensor contains"))
+
+
+@contextmanager
+def naming_bad_observation(what: str, observations: Callable[[], Any], step: Callable[[], int]) -> Iterator[None]:
+    """If the policy's outputs turn out NaN within this, name the bad number in the observations, if they have one."""
+    try:
+        yield
+    except Exception as error:
+        if is_refusal_of_nan(error):
+            require_finite(what, observations(), step())
+        raise

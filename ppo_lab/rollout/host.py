@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from ppo_lab.core.engine import Team
+from ppo_lab.core.settings import as_number
 from ppo_lab.core.spaces import Translation
-from ppo_lab.core.trees import tree_map
+from ppo_lab.core.trees import to_numpy, tree_map
 from ppo_lab.rollout.buffer import Buffer
-from ppo_lab.rollout.finite import bad_number, first_bad, looks_finite, require_finite_step
+from ppo_lab.rollout.finite import FiniteCheck, bad_number, first_bad, looks_finite, require_finite
 from ppo_lab.rollout.learner import Learner
 from ppo_lab.rollout.locals import Later
 from ppo_lab.rollout.values import Valuer
@@ -30,6 +31,7 @@ class Outside(NamedTuple):
     translation: Translation
     observer: Callable[..., None] | None
     """Is shown each step's rewards, dones, infos and mask."""
+    check: FiniteCheck
 
 
 class HostCollector:
@@ -37,7 +39,7 @@ class HostCollector:
 
     def __init__(self, learner: Learner, outside: Outside, buffer: Buffer, team: Team, valuer: Valuer) -> None:
         self._learner = learner
-        self._env, self._step_envs, self._translation, self._observer = outside
+        self._env, self._step_envs, self._translation, self._observer, self._check = outside
         self._buffer = buffer
         self._team = team
         self._valuer = valuer
@@ -48,8 +50,8 @@ class HostCollector:
             "values": Later(self._values_tensor),
             "log_probs": Later(lambda: self._lend("log_probs", self._acted.log_probs)),
         }
-        self._normalizer, self._first_step = unwrap_vec_normalize(self._env), learner.num_timesteps
-        require_finite_step(self._normalizer, learner._last_obs, None, learner.num_timesteps)
+        self._first_step = learner.num_timesteps
+        self._check.step(learner._last_obs, None, learner.num_timesteps)
 
     def step(self, active: np.ndarray | None) -> int:
         """Act and step the environments. Returns the number of steps taken."""
@@ -57,11 +59,17 @@ class HostCollector:
         self._shown = self._learner._last_obs
         self._observations = self._translation.to_policy(self._shown)
         self._acted = acted = self._team.act(self._observations)
+        if self._check.passed is not None and not looks_finite((acted.actions, acted.log_probs)):
+            require_finite("observation", self._shown, self._learner.num_timesteps)
         self._buffer.store_observations(self._observations, acted.uploaded)
         if acted.values is not None:
             self._valuer.acted(self._row, acted.values)
         self._sent = self._within_bounds(acted.actions) if self._bounded else self._translation.to_env(acted.actions)
-        self._outcome, self._stepped = self._step_envs(self._sent, active)
+        try:
+            self._outcome, self._stepped = self._step_envs(self._sent, active)
+        except KeyboardInterrupt:  # some environments may have stepped, so the next `learn` resets them
+            self._learner._last_obs = None
+            raise
         return self._env.num_envs if self._stepped is None else int(np.count_nonzero(self._stepped))
 
     def locals(self) -> dict[str, Any]:
@@ -83,8 +91,8 @@ class HostCollector:
         """Store the row."""
         learner, buffer, row = self._learner, self._buffer, self._row
         new_obs, rewards, dones, infos = self._outcome
-        if self._normalizer is not None or not looks_finite(new_obs):
-            require_finite_step(self._normalizer, new_obs, rewards, learner.num_timesteps)
+        if self._check.normalizer is not None or not looks_finite(new_obs):
+            self._check.step(new_obs, rewards, learner.num_timesteps)
         learner._update_info_buffer(infos, dones)
         if self._observer is not None:
             self._observer(rewards, dones, infos, self._stepped)
@@ -94,14 +102,16 @@ class HostCollector:
         buffer.store_outcome(self._acted.actions, self._acted.log_probs, rewards, learner._last_episode_starts)
         while self._lent:
             name, tensor = self._lent.popitem()
-            getattr(buffer, name)[row] = tensor.cpu().numpy().reshape(-1)
+            getattr(buffer, name)[row] = to_numpy(tensor).reshape(-1)
         if np.count_nonzero(dones):
             for env in np.flatnonzero(dones).tolist():
                 final = infos[env].get("terminal_observation")
                 if final is not None and infos[env].get("TimeLimit.truncated", False):
                     if not looks_finite(final) and (found := first_bad(final)):
-                        raise bad_number("final observation", found[1], env, learner.num_timesteps)
-                    self._valuer.truncated(row, env, learner.gamma, self._translation.to_policy(final))
+                        self._check.bad_observation(
+                            bad_number("final observation", found[1], env, learner.num_timesteps)
+                        )
+                    self._valuer.truncated(row, env, as_number(learner.gamma), self._translation.to_policy(final))
         buffer.pos = row + 1
         learner._last_obs, learner._last_episode_starts = new_obs, dones
         if self._stepped is not None:  # an environment that took no step still stands at the start of an episode

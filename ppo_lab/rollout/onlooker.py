@@ -6,17 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from ppo_lab.rollout.finite import require_finite_step
+from ppo_lab.rollout.finite import FiniteCheck
 
 
 class Onlooker:
     """Stands in for the user's callback, and passes everything on to it."""
 
-    def __init__(self, callback: BaseCallback, env: VecEnv, observer: Callable[..., None] | None) -> None:
+    def __init__(self, callback: BaseCallback, check: FiniteCheck, observer: Callable[..., None] | None) -> None:
         self._callback = callback
-        self._normalizer = unwrap_vec_normalize(env)
+        self._check = check
         self._observer = observer
 
     def __getattr__(self, name: str) -> Any:
@@ -28,7 +27,7 @@ class Onlooker:
 
     def on_step(self) -> bool:
         go_on, seen = self._callback.on_step(), self._seen
-        require_finite_step(self._normalizer, seen["new_obs"], seen["rewards"], seen["self"].num_timesteps)
+        self._check.step(seen["new_obs"], seen["rewards"], seen["self"].num_timesteps)
         if self._observer is not None:
             self._observer(seen["rewards"], seen["dones"], seen["infos"], None)
         return go_on

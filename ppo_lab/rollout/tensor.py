@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ppo_lab.core.devices import upload
 from ppo_lab.core.engine import Team
+from ppo_lab.core.settings import as_number
 from ppo_lab.core.simulator import infos_of
 from ppo_lab.core.trees import Tree, length, to_numpy, tree_map
-from ppo_lab.rollout.finite import bad_number, first_bad
+from ppo_lab.rollout.finite import FiniteCheck, bad_number, first_bad
 from ppo_lab.rollout.learner import Learner
 from ppo_lab.rollout.locals import Later
 from ppo_lab.rollout.rig import TensorRig
@@ -40,7 +41,9 @@ class TensorCollector:
         team: Team,
         valuer: Valuer,
         report: Callable[[Episodes], None],
+        check: FiniteCheck,
     ) -> None:
+        self._check = check
         self._learner = learner
         self._rig = rig
         self._buffer = buffer
@@ -123,9 +126,11 @@ class TensorCollector:
         found = [
             (first + bad[0][0], what, bad) for what, values, first in parts if (bad := first_bad(values, 2)) is not None
         ]
-        if found:
-            taken, what, ((_, env), value) = min(found, key=lambda each: each[:2])
-            raise bad_number(what, value, env, self._timesteps[taken])
+        for taken, what, ((_, env), value) in sorted(found, key=lambda each: each[:2]):
+            error = bad_number(what, value, env, self._timesteps[taken])
+            if what == "reward" or first_bad(self._buffer.log_probs[:rows]) is not None:
+                raise error
+            self._check.bad_observation(error)
 
     def _truncations(self) -> tuple[Tensor, Tensor, float, Tree] | None:
         start, self._bootstrapped = self._bootstrapped, self._buffer.pos
@@ -134,5 +139,6 @@ class TensorCollector:
         rows, envs, finals = self._rig.truncations(start, self._buffer.pos)
         if (bad := first_bad(finals)) is not None:
             [index], value = bad
-            raise bad_number("final observation", value, int(envs[index]), self._timesteps[int(rows[index]) + 1])
-        return (rows, envs, self._learner.gamma, finals) if length(finals) else None
+            step = self._timesteps[int(rows[index]) + 1]
+            self._check.bad_observation(bad_number("final observation", value, int(envs[index]), step))
+        return (rows, envs, as_number(self._learner.gamma), finals) if length(finals) else None

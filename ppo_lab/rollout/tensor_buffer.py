@@ -23,6 +23,8 @@ class TensorBuffer(Buffer):
     storage: dict[str, Any] | None = None
     rig: Any = None
     """What steps into this storage. It lasts as long."""
+    _arrays: list[np.ndarray] | None = None
+    """On a CPU, the memory under `storage`. The kernels may still be reading it when a queue moves a field away."""
 
     def reset(self) -> None:
         self.pos, self.full = 0, False
@@ -31,11 +33,16 @@ class TensorBuffer(Buffer):
 
     def open(self, max_rows: int, usual_count: int | None, first: Tree) -> None:
         shape = (max_rows, self.n_envs)
-        if self.storage is None or self.storage["valid"].shape != shape:
+        if self.storage is None or self._arrays is None or self.storage["valid"].shape != shape:
             self.rig = self.storage = None
+            arrays = self._arrays = []
 
             def zeros(*tail: int, dtype: torch.dtype = torch.float32) -> Tensor:
-                return torch.zeros((*shape, *tail), dtype=dtype, device=self.device)
+                tensor = torch.zeros((*shape, *tail), dtype=dtype, device=self.device)
+                if not tensor.is_cpu:
+                    return tensor
+                arrays.append(tensor.numpy())
+                return torch.from_numpy(arrays[-1])
 
             observations = tree_map(
                 lambda leaf: zeros(*(leaf.shape[1:] or (1,)), dtype=torch.as_tensor(leaf).dtype), first
@@ -81,6 +88,12 @@ class TensorBuffer(Buffer):
         capacity = self.max_rows * self.n_envs
         return Samples(**flat, indices=indices, capacity=capacity, ragged=len(indices) != self.usual_count)
 
+    def edit_marks(self) -> list[Any]:
+        """Every engine reads the storage itself, so only a field that was replaced needs taking in."""
+        fields = [leaf for name in ("observations", "actions", *PER_SAMPLE) for leaf in leaves(getattr(self, name))]
+        stored = {leaf.data_ptr() for store in (self.storage or {}).values() for leaf in leaves(store)}
+        return [object() for field in fields if not torch.is_tensor(field) or field.data_ptr() not in stored]
+
     def explained_variance(self) -> float:
         valid, values, returns = (self._stored(name)[: self.buffer_size] for name in ("valid", "values", "returns"))
         if not valid.all():
@@ -93,7 +106,7 @@ class TensorBuffer(Buffer):
         return 0
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"rig": None}
+        return super().__getstate__() | {"rig": None, "_arrays": None}
 
     def _stored(self, name: str) -> Tree:
         """A field's whole storage, after taking in whatever a callback has put in the field's place."""

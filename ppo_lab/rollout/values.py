@@ -105,7 +105,7 @@ class _CriticCopy:
         self._saved = WeightsCopy(networks.critic())
         self._live = list(self._saved.of)
         # An edit through `.data` leaves no version behind. On a CPU, a few numbers of each tensor show it cheaply.
-        on_host = [tensor.detach().numpy().reshape(-1) for tensor in self._live if tensor.device.type == "cpu"]
+        on_host = [tensor.detach().reshape(-1) for tensor in self._live if tensor.device.type == "cpu"]
         self._probes = [flat[:: len(flat) // _PROBES + 1] for flat in on_host]
         self._marks = self._mark()
 
@@ -124,4 +124,5 @@ class _CriticCopy:
             return networks.values(observations)
 
     def _mark(self) -> list[Any]:
-        return [tensor._version for tensor in self._live] + [probe.tobytes() for probe in self._probes]
+        probed = torch.cat(self._probes).numpy().tobytes() if self._probes else b""
+        return [probed, *[tensor._version for tensor in self._live]]

@@ -25,6 +25,10 @@ def checkpoints_of(run: Path) -> list[Path]:
     return sorted((run / "checkpoints").glob(f"step-{'[0-9]' * 15}.zip"), reverse=True)
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.stem.removeprefix("step-"))
+
+
 def write_checkpoint(run: Path, save_model: Callable[[Any], None], state: Mapping[str, Any]) -> None:
     """An older one goes only once this one is whole."""
     archive = io.BytesIO()

@@ -18,7 +18,7 @@ FORMAT = 1
 MAX_BYTES, MAX_DEPTH = 2**20, 32
 LOCK, STARTING = ".lock", ".starting"
 # What tells runs of one arm apart, or has no effect on training. The variant counts by its source.
-NOT_THE_ARM = ("seed", "variant", "verbose", "tensorboard_log", "stats_window_size", "remote")
+NOT_THE_ARM = ("seed", "env_seed", "variant", "verbose", "tensorboard_log", "stats_window_size", "remote")
 _NONE = type(None)
 _FIELDS: dict[str, Any] = {
     "arm": str,
@@ -44,6 +44,11 @@ Folder = str | os.PathLike[str]
 class FolderTaken(UsageError):
     def __str__(self) -> str:
         return f"{self.args[0]} already exists, and a run never overwrites another. `ppo-lab resume` carries it on."
+
+
+class FolderInUse(UsageError):
+    def __str__(self) -> str:
+        return f"{self.args[0]} is in use by another process."
 
 
 def is_unused(path: Folder) -> bool:
@@ -87,7 +92,7 @@ def write_config(folder: Path, config: Mapping[str, Any]) -> None:
 
 
 def digest(settings: Mapping[str, Any], sources: Sequence[str]) -> str:
-    """The arm that these settings and variants make."""
+    """A hash of the sources, and of the settings that bear on what is trained."""
     kept = {name: value for name, value in settings.items() if name not in NOT_THE_ARM}
     return hashlib.sha256(json.dumps([kept, sources], sort_keys=True).encode()).hexdigest()[:16]
 
@@ -134,6 +139,9 @@ def _unfit_field(config: dict[str, Any]) -> str | None:
     } | {
         "seed": type(settings.get("seed", "")) in (int, _NONE),
         "variant_sources": sources and all(isinstance(n, str) and re.fullmatch(r"[^/\\\0]+\.py", n) for n in sources),
+        "env_seed": type(settings.get("env_seed")) in (int, _NONE),
+        "variant_imports": isinstance(imports := config.get("variant_imports", []), list)
+        and all(isinstance(name, str) and re.fullmatch(r"([^/\\\0.:]+/)*[^/\\\0.:]+\.py", name) for name in imports),
         "variant_origins": len(origins) == len(sources) and all(isinstance(each, (str, _NONE)) for each in origins),
         "command": isinstance(callbacks, list),
         "best": isinstance(best := config.get("best", {"return": 0}), dict) and is_number(best.get("return")),

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
+from torch import Tensor
 
 import ppo_lab
 
@@ -22,7 +23,7 @@ _PACKAGES = ("stable_baselines3", "torch", "gymnasium", "numpy", "numba", "scipy
 
 
 def plain(value: Any) -> Any:
-    if isinstance(value, (np.generic, np.ndarray)):
+    if isinstance(value, (np.generic, np.ndarray)) or (isinstance(value, Tensor) and value.numel() == 1):
         return plain(value.tolist())
     if isinstance(value, Enum):
         return value.name

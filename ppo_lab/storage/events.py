@@ -30,7 +30,8 @@ class Events(TensorBoardOutputFormat):
     def __init__(self, folder: str, purge_step: int | None = None) -> None:
         self.writer, self._is_closed = InlineWriter(folder), False
         self._ahead: dict[str, Any] = {}
-        if purge_step is not None:
+        # This event makes an open TensorBoard drop the steps from `purge_step` on. It skips the first one in a run.
+        for _ in range(0 if purge_step is None else 2):
             self.writer.file_writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), purge_step)
 
     def describe(self, settings: Mapping[str, Any]) -> None:

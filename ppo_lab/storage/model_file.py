@@ -9,7 +9,8 @@ import os
 import re
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
@@ -23,6 +24,8 @@ from ppo_lab.storage.files import atomic_write, require_format
 FORMAT = 1
 _SETTINGS, _OPTIONS, _STATE = "lab/settings.json", "lab/options.json", "lab/state.pt"
 
+# SB3 takes each .pth member for the state of an attribute, and always raises for a name that it lacks.
+NEEDS_VARIANT = "this policy needs its PPO Lab variant"
 Place = str | Path | io.BufferedIOBase
 
 
@@ -36,11 +39,18 @@ class Extras:
     """Tensors, read without unpickling code."""
 
 
-def write_model(place: Place, write_sb3: Callable[[Any], None], extras: Extras) -> None:
-    archive = io.BytesIO()
-    write_sb3(archive)
-    with zipfile.ZipFile(archive, "a") as members:
-        _warn_of_lock_in(json.loads(members.read("data")))
+def write_model(place: Place, write_sb3: Callable[[Any], None], extras: Extras, states: Mapping[str, Any]) -> None:
+    """`states` are state dicts for SB3 to find, by attribute, in place of or beside those that it writes."""
+    written, archive = io.BytesIO(), io.BytesIO()
+    write_sb3(written)
+    with zipfile.ZipFile(written) as sb3s, zipfile.ZipFile(archive, "w") as members:
+        _warn_of_lock_in(json.loads(sb3s.read("data")))
+        for name in sb3s.namelist():
+            if name.removesuffix(".pth") not in states:
+                members.writestr(name, sb3s.read(name))
+        for name, state in states.items():
+            with members.open(f"{name}.pth", "w", force_zip64=True) as member:
+                torch.save(state, member)
         members.writestr(_SETTINGS, json.dumps({"format": FORMAT, **extras.settings}, indent=2, default=_plain))
         members.writestr(_OPTIONS, data_to_json(extras.options))
         with members.open(_STATE, "w", force_zip64=True) as member:
@@ -57,17 +67,28 @@ def write_model(place: Place, write_sb3: Callable[[Any], None], extras: Extras) 
 
 def read_extras(place: Place, custom_objects: dict[str, Any] | None = None) -> Extras:
     """Empty for a file of SB3's."""
+    with _opened(place) as members:
+        if _SETTINGS not in members.namelist():
+            return Extras()
+        settings = json.loads(members.read(_SETTINGS))
+        require_format(settings.pop("format", None), FORMAT, f"The model {place}")
+        options = json_to_data(members.read(_OPTIONS).decode(), custom_objects)
+        return Extras(settings, options, _load_tensors(io.BytesIO(members.read(_STATE))))
+
+
+def read_timesteps(place: Place) -> int:
+    with _opened(place) as members:
+        return int(json.loads(members.read("data"))["num_timesteps"])
+
+
+@contextmanager
+def _opened(place: Place) -> Iterator[zipfile.ZipFile]:
     source: Any = place
     if isinstance(place, (str, os.PathLike)) and not os.path.isfile(place):
         source = f"{place}.zip"
     try:
         with zipfile.ZipFile(source) as members:
-            if _SETTINGS not in members.namelist():
-                return Extras()
-            settings = json.loads(members.read(_SETTINGS))
-            require_format(settings.pop("format", None), FORMAT, f"The model {place}")
-            options = json_to_data(members.read(_OPTIONS).decode(), custom_objects)
-            return Extras(settings, options, _load_tensors(io.BytesIO(members.read(_STATE))))
+            yield members
     except (UsageError, FileNotFoundError, PermissionError):
         raise
     except Exception as error:

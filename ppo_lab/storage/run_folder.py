@@ -9,9 +9,11 @@ import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+import psutil
 from filelock import FileLock, Timeout
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
@@ -23,6 +25,7 @@ from ppo_lab.storage.describe import versions
 from ppo_lab.storage.episodes import EpisodeLog
 from ppo_lab.storage.events import Events
 from ppo_lab.storage.files import atomic_write
+from ppo_lab.storage.sources import sources_of
 
 _FLUSH_SECONDS = 2.0
 _EVENT_FILES = "events.out.tfevents.*"
@@ -46,11 +49,11 @@ class RunFolder:
                     self.path.mkdir(parents=True, exist_ok=True)
                     stack.enter_context(FileLock(self.path / configs.LOCK, timeout=0))
                 except Timeout:
-                    raise UsageError(f"{self._shown} is in use by another process.") from None
+                    raise configs.FolderInUse(self._shown) from None
                 except OSError as error:
                     verb = "write to" if self.path.is_dir() else "make"
                     raise UsageError(f"Cannot {verb} the run folder {self._shown}: {error.strerror}.") from error
-                self._held = True
+                self._held, self._identity = True, self.path.stat()
                 stack.callback(setattr, self, "_held", False)
             yield
 
@@ -67,23 +70,34 @@ class RunFolder:
 
     def keep_sources(self, variants: list[Found]) -> None:
         """Copy the variants' files. A copy that differs is kept under another name."""
-        self._sources = [found.source for found in variants]
-        names = [f"{found.name}.py" for found in variants]
-        names = [name if name not in names[:index] else f"{index}_{name}" for index, name in enumerate(names)]
-        for name, source in zip(names, self._sources, strict=True):
-            path = self.path / name
-            if path.exists() and path.read_bytes() == source.encode():
-                continue
-            if path.exists():
-                path.replace(path.with_name(f"{name}.until-{self.config['timesteps']}"))
-            with atomic_write(path) as file:
-                file.write(source.encode())
-        self.config |= {"variant_sources": names, "variant_origins": [found.origin for found in variants]}
+        self._sources = sources = sources_of(variants)
+        self._copy_sources()
+        self.config |= {"variant_sources": list(sources.variants), "variant_imports": list(sources.imports or ())}
+        self.config["variant_origins"] = [found.origin for found in variants]
 
     def note(self, **entries: Any) -> None:
-        self.config |= entries | {"arm": configs.digest(self.config["settings"], self._sources)}
-        configs.write_config(self.path, self.config)
+        code = [*self._sources.variants_code(), *self._sources.imports_code()]
+        self.config |= entries | {"arm": configs.digest(self.config["settings"], code)}
+        configs.write_config(self.locate(), self.config)
         (self.path / configs.STARTING).unlink(missing_ok=True)
+
+    def locate(self) -> Path:
+        """Bring `path` up to date, and return it. The folder may have been renamed or deleted since it was locked."""
+        if not self._held or self._is_here(self.path):
+            return self.path
+        # The system knows where an open file is now, and the folder's lock is one.
+        open_folders = (Path(file.path).parent for file in psutil.Process().open_files())
+        if (moved := next(filter(self._is_here, open_folders), None)) is not None:
+            log.warning("The run's folder has moved to %s. The run is saved there.", moved)
+            self.path = moved
+            return moved
+        places = (self.path.with_name(self.path.name + "-recovered" * times) for times in count())
+        self.path = next(place for place in places if not place.exists())
+        log.warning("The run's folder is gone, and its curves with it. The rest is saved in %s.", self.path)
+        self.path.mkdir(parents=True)
+        self._identity = self.path.stat()
+        self._copy_sources()
+        return self.path
 
     @contextmanager
     def recording(self, logger: Logger, env: VecEnv) -> Iterator[None]:
@@ -151,5 +165,20 @@ class RunFolder:
 
     def save_normalizer(self, normalizer: VecNormalize | None, prefix: str = "") -> None:
         if normalizer is not None:
-            with atomic_write(self.path / f"{prefix}vecnormalize.pkl") as file:
+            with atomic_write(self.locate() / f"{prefix}vecnormalize.pkl") as file:
                 pickle.dump(normalizer, file)
+
+    def _is_here(self, folder: Path) -> bool:
+        return folder.is_dir() and os.path.samestat(folder.stat(), self._identity)
+
+    def _copy_sources(self) -> None:
+        """The copies lie as the files did, so the variant's copy imports the copies of its modules."""
+        for name, source in ((self._sources.imports or {}) | self._sources.variants).items():
+            path = self.path / name
+            if path.exists() and path.read_bytes() == source.encode():
+                continue
+            if path.exists():
+                path.replace(path.with_name(f"{path.name}.until-{self.config['timesteps']}"))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic_write(path) as file:
+                file.write(source.encode())

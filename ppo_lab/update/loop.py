@@ -13,6 +13,7 @@ from ppo_lab.core.errors import UsageError
 from ppo_lab.core.phase import Phase
 from ppo_lab.core.ranks import Ranks, ranks
 from ppo_lab.core.recipe import Recipe
+from ppo_lab.core.samples import Samples
 from ppo_lab.update.statistics import Epoch, read, summarize
 
 
@@ -27,12 +28,15 @@ class PhaseRun:
         return sum(len(epoch.rows) for epoch in self.epochs) - (self.stopped_at_kl is not None)
 
 
-def run_phase(phase: Phase, job_for: Callable[[Phase], Job], team: Team, recipe: Recipe) -> PhaseRun:
+def run_phase(
+    phase: Phase, samples: Callable[[], Samples], job_for: Callable[[Phase, Samples], Job], team: Team, recipe: Recipe
+) -> PhaseRun:
     run = PhaseRun(phase)
-    stepper, group = None, ranks()
+    job: Job | None = None
+    group = ranks()
     while len(run.epochs) < run.phase.n_epochs and run.stopped_at_kl is None:
-        if stepper is None:
-            job = job_for(run.phase)
+        if job is None or samples() is not job.samples:
+            job = job_for(run.phase, samples())
             stepper = team.stepper(job)
         target_kl = run.phase.target_kl
         size, total = job.samples.minibatches(run.phase.batch_size)
@@ -51,7 +55,7 @@ def run_phase(phase: Phase, job_for: Callable[[Phase], Job], team: Team, recipe:
         run.epochs.append(epoch)
         if recipe.replaces("after_epoch"):
             run.phase = after_epoch(run.phase, epoch, recipe, group)
-            stepper = None  # the variant may have changed anything
+            job = None  # the variant may have changed anything
     return run
 
 

@@ -30,9 +30,18 @@ class Optimizers:
     A variant's parameters get a companion of the same kind, and every other phase gets its own.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, policy: ActorCriticPolicy, before_setup: Sequence[Tensor], held: Sequence[Tensor]) -> None:
+        """Fits the policy's optimizer to the layers that a variant's `setup` has added and removed.
+
+        `before_setup` are the policy's parameters before that, and `held` those that the variant holds.
+        """
         self._made: dict[str, _Made] = {}
         self._loaded: dict[str, dict[str, Any]] = {}
+        # How model files without `actor_changes` list parameters: the policy's optimizer lacks the added layers, and
+        # a layer that the variant holds too is listed twice.
+        self._unfitted, self._held = _parameters_of(policy.optimizer), list(held)
+        self._with_repeats = [*policy.parameters(), *held]
+        _fit(policy.optimizer, list(policy.parameters()), set(before_setup))
 
     def for_phase(self, phase: Phase, policy: ActorCriticPolicy, brought: Sequence[Tensor]) -> tuple[Optimizer, ...]:
         """The optimizers, set to the phase's rate. `brought` are the variant's own parameters."""
@@ -42,6 +51,8 @@ class Optimizers:
         if phase.learning_rate != float(policy.optimizer.param_groups[0]["lr"]):  # else groups keep their own rates
             update_learning_rate(policy.optimizer, phase.learning_rate)
         of_variant = set(brought)
+        if "variant" in self._loaded:
+            self._take_up_held_layers(phase, policy.optimizer, of_variant)
         return (policy.optimizer, *self._own("variant", phase, [p for p in phase.parameters if p in of_variant]))
 
     def made(self) -> list[Optimizer]:
@@ -57,6 +68,17 @@ class Optimizers:
         """Each state is taken up when a phase first asks for that optimizer."""
         self._made, self._loaded = {}, dict(saved)
 
+    def fitted_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """A state of the policy's optimizer that was saved without the added layers, as one with them."""
+        moments = _moments(saved, self._unfitted)
+        if moments is None or list(map(id, self._unfitted)) == list(map(id, _parameters_of(optimizer))):
+            return saved
+        groups = zip(saved["param_groups"], optimizer.state_dict()["param_groups"], strict=True)
+        return {
+            "state": _by_position(moments, optimizer),
+            "param_groups": [old | {"params": new["params"]} for old, new in groups],
+        }
+
     def _own(self, name: str, phase: Phase, parameters: list[Tensor]) -> tuple[Optimizer, ...]:
         if not parameters:
             return ()
@@ -66,18 +88,67 @@ class Optimizers:
             optimizer = _build(name, phase, parameters)
             if made is not None and made.kind is phase.optimizer:
                 optimizer.state.update({p: made.optimizer.state[p] for p in parameters if p in made.optimizer.state})
-            self._take_up(self._loaded.pop(name, None), optimizer, parameters)
+            self._take_up(name, optimizer, parameters)
             made = self._made[name] = _Made(optimizer, phase.optimizer, dict(phase.optimizer_kwargs), parameters)
         update_learning_rate(made.optimizer, phase.learning_rate)
         return (made.optimizer,)
 
-    @staticmethod
-    def _take_up(saved: dict[str, Any] | None, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        """Load the moments, if they belong to such an optimizer. Its settings come from the phase."""
-        if saved is None or saved["kind"] != type(optimizer).__name__:
+    def _take_up(self, name: str, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        """Load the saved moments, if they belong to such an optimizer. Its settings come from the phase."""
+        if (saved := self._loaded.get(name)) is None or saved["kind"] != type(optimizer).__name__:
             return
-        if sum(len(group["params"]) for group in saved["state"]["param_groups"]) == len(parameters):
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]["state"]})
+        for listed in (parameters, self._listed_with_repeats(parameters)):
+            if (moments := _moments(saved["state"], listed)) is not None:
+                optimizer.load_state_dict(optimizer.state_dict() | {"state": _by_position(moments, optimizer)})
+                del self._loaded[name]
+                return
+
+    def _take_up_held_layers(self, phase: Phase, optimizer: Optimizer, of_variant: set[Tensor]) -> None:
+        """In an older file, the variant's optimizer has the moments of the policy's layers that the variant holds."""
+        saved, held = self._loaded["variant"], set(self._held)
+        listed = self._listed_with_repeats([p for p in phase.parameters if p in held])
+        if of_variant.issuperset(listed) or saved["kind"] != type(optimizer).__name__:
+            return
+        if (moments := _moments(saved["state"], listed)) is not None:
+            merged = _by_position(moments | dict(optimizer.state), optimizer)
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": merged})
+            own = [p for p in phase.parameters if p in of_variant]
+            state = {index: moments[p] for index, p in enumerate(own) if p in moments}
+            self._loaded["variant"] = saved | {
+                "state": {"state": state, "param_groups": [{"params": [*range(len(own))]}]}
+            }
+
+    def _listed_with_repeats(self, parameters: list[Tensor]) -> list[Tensor]:
+        wanted = set(parameters)
+        return [parameter for parameter in self._with_repeats if parameter in wanted]
+
+
+def _fit(optimizer: Optimizer, now: list[Tensor], before: set[Tensor]) -> None:
+    """New parameters join the first group, in the policy's order. One that `setup` left out on purpose stays out."""
+    added, removed = set(now) - before - set(_parameters_of(optimizer)), before - set(now)
+    for group in optimizer.param_groups:
+        group["params"] = [parameter for parameter in group["params"] if parameter not in removed]
+    if added:
+        first, places = optimizer.param_groups[0], {parameter: index for index, parameter in enumerate(now)}
+        first["params"] = sorted([*first["params"], *added], key=lambda parameter: places.get(parameter, len(now)))
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _moments(saved: Mapping[str, Any], listed: Sequence[Tensor]) -> dict[Tensor, Any] | None:
+    """A saved optimizer's state for each of the parameters that it listed. None if it listed another number."""
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    if len(keys) != len(listed):
+        return None
+    return {
+        parameter: saved["state"][key] for parameter, key in zip(listed, keys, strict=True) if key in saved["state"]
+    }
+
+
+def _by_position(moments: Mapping[Tensor, Any], optimizer: Optimizer) -> dict[int, Any]:
+    return {index: moments[each] for index, each in enumerate(_parameters_of(optimizer)) if each in moments}
 
 
 def recipe_of(policy: ActorCriticPolicy) -> tuple[Any, dict[str, Any]]:

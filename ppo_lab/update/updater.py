@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -82,10 +83,11 @@ class Updater:
             self.job(phase, replace(samples, indices=np.arange(min(phase.batch_size, most)) % rows)) for phase in phases
         ]
 
-    def run(self, samples: Samples, team: Team) -> list[PhaseRun]:
+    def run(self, samples: Callable[[], Samples], team: Team) -> list[PhaseRun]:
+        """`samples` is asked before each epoch, since the user's code may have edited the rollout."""
         if self._recipe.custom_terms:
             self._networks.old_weights.refresh()
-        runs = [run_phase(phase, lambda now: self.job(now, samples), team, self._recipe) for phase in self.phases()]
+        runs = [run_phase(phase, samples, self.job, team, self._recipe) for phase in self.phases()]
         read([epoch for run in runs for epoch in run.epochs])
         return [run for run in runs if run.epochs]
 

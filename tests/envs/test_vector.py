@@ -3,6 +3,7 @@
 from contextlib import closing
 from functools import partial
 
+import gymnasium
 import gymnasium as gym
 import pytest
 from gymnasium import spaces
@@ -64,3 +65,12 @@ def test_episodes_are_right_under_a_wrapper_that_masked_resets_confuse():
     base = SyncVectorEnv([partial(Scripted, 3), partial(Scripted, 5)], autoreset_mode=AutoresetMode.DISABLED)
     model = ppo_lab.PPO("MlpPolicy", gym.wrappers.vector.RecordEpisodeStatistics(base), **SMALL).learn(1)
     assert {episode["l"] for episode in model.ep_info_buffer} == {3, 5}
+
+
+def test_returns_that_may_not_be_raw_get_a_warning():
+    clipped = gymnasium.wrappers.vector.ClipReward(gymnasium.make_vec("CartPole-v1", 2), max_reward=0.5)
+    with pytest.warns(UserWarning, match="not the raw ones if ClipReward"):
+        ppo_lab.PPO("MlpPolicy", gymnasium.wrappers.vector.RecordEpisodeStatistics(clipped))
+    games = pytest.importorskip("ale_py.vector_env").AtariVectorEnv("pong", 1)
+    with pytest.warns(UserWarning, match="AtariVectorEnv has reward_clipping"):
+        ppo_lab.PPO("CnnPolicy", games, n_steps=64)

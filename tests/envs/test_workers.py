@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import ppo_lab
-from tests.helpers import ROOT
+from tests.helpers import ROOT, SMALL
 from tests.toys import Noise
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -149,3 +149,23 @@ def test_a_failure_does_not_wait_for_a_slower_worker_and_ends_its_children():
         env.step(np.array([0, 1]))
     time.sleep(0.5)
     assert not any(map(alive, children))
+
+
+@pytest.mark.parametrize("moment", ["before sending", "in the middle of a reply", "after a reply"])
+def test_learning_goes_on_after_an_interrupt_at_any_moment(moment, monkeypatch):
+    with closing(ppo_lab.make_env("CartPole-v1", 2, backend="workers", n_workers=1)) as env:
+        model, channel = ppo_lab.PPO("MlpPolicy", env, **SMALL).learn(32), env._pool.workers[0].channel
+        receive = channel.receive
+
+        def interrupted(*_):
+            if moment != "before sending":
+                receive() if moment == "after a reply" else os.read(channel.descriptor, 2)
+            raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch:
+            patch.setattr(channel, "send" if moment == "before sending" else "receive", interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                model.learn(32, reset_num_timesteps=False)
+        model.set_random_seed(5)
+        model.learn(32, reset_num_timesteps=False)
+    assert np.array_equal(model.rollout_buffer.observations[0], ppo_lab.make_env("CartPole-v1", 2, seed=5).reset())

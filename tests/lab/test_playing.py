@@ -2,11 +2,13 @@
 
 import json
 from functools import partial
+from unittest.mock import Mock
 
 import gymnasium
 import numpy as np
 import pytest
 import stable_baselines3 as sb3
+import torch
 from stable_baselines3.common.vec_env import VecNormalize
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
@@ -144,3 +146,30 @@ def test_an_episode_that_a_wrapper_ends_is_counted(tmp_path):
     assert config(tmp_path)["evaluation"]["returns"] == [5, 5]
     env.set_attr("episode_count", 70)
     assert env.envs[0].env.episode_count == 70
+
+
+class Returning:
+    """Follows Breakout's ball in the console's memory, and never presses FIRE."""
+
+    device, use_sde, policy = torch.device("cpu"), False, Mock()
+
+    def __init__(self, env):
+        self.games = [each.unwrapped.ale for each in env.envs]
+
+    def predict(self, observations, deterministic):
+        gaps = [int(game.getRAM()[99]) - int(game.getRAM()[72]) - 6 for game in self.games]
+        return np.array([2 if gap > 4 else 3 if gap < -4 else 0 for gap in gaps]), None
+
+
+def test_atari_is_evaluated_in_whole_games_under_the_wrappers_of_training():
+    pytest.importorskip("ale_py")
+    training = ppo_lab.make_env("BreakoutNoFrameskip-v4", 2, atari=True)
+    with playing.env_like(training, 4) as env:
+        found = playing.play(Returning(env), env, 4, seed=0)
+    for episode in (0, 3):  # the second starts in an environment that has played before
+        env = sb3.common.env_util.make_atari_env("BreakoutNoFrameskip-v4", seed=episode)
+        player, length, info = Returning(env), 0, {}
+        env.reset()
+        while "episode" not in info:
+            info, length = env.step(player.predict(None, True)[0])[3][0], length + 1
+        assert found[episode] == (info["episode"]["r"], length, "terminated")

@@ -185,3 +185,24 @@ def test_policy_kwargs_win_over_a_presets_networks(here):
     write(here / "nets.yml", "default: {net_arch: [8], activation: relu}")
     found = plan("--env CartPole-v1 --preset nets.yml --policy-kwargs dict(net_arch=[4])")
     assert build_model(found, build_env(found)).policy_kwargs == {"net_arch": [4], "activation_fn": nn.ReLU}
+
+
+def test_swimmer_has_rl_zoos_values():
+    zoo = {"n_envs": 4, "n_steps": 1024, "batch_size": 256, "learning_rate": 6e-4, "gae_lambda": 0.98, "gamma": 0.9999}
+    assert plan("--env Swimmer-v5 --preset tuned").settings.items() >= zoo.items()
+
+
+@pytest.mark.parametrize("env", ["Pong-v4", "Breakout-v0", "ale_py:Pong-v4", "ALE/Pong-v5", "PongNoFrameskip-v4"])
+def test_every_id_of_a_game_gets_the_atari_entry(env):
+    pytest.importorskip("ale_py")
+    assert plan(f"--env {env} --preset tuned").settings["atari"] is True
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1251", "Настройки для обучения агента в лабиринте"), ("shift_jis", "迷路でエージェントを訓練するための設定")],
+)
+def test_a_preset_in_a_national_encoding_is_read_with_a_warning(here, encoding, text):
+    (here / "saved.yml").write_bytes(f"# {text}\ndefault:\n  env_kwargs:\n    title: {text}\n".encode(encoding))
+    with pytest.warns(UserWarning, match=r"saved\.yml was read as \w+.* Save it as UTF-8"):
+        assert plan("--env CartPole-v1 --preset saved.yml").settings["env_kwargs"] == {"title": text}

@@ -15,15 +15,22 @@ from ppo_lab.core.distributions import categorical
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 
 
+def _categorical(logits: Tensor) -> torch.distributions.Categorical:
+    """On a CPU a run must follow SB3's, whose way of normalising rounds differently once the logits are large."""
+    if logits.is_cpu:
+        return categorical(logits - logits.logsumexp(-1, keepdim=True), normalized=True)
+    return categorical(logits)
+
+
 class _Categorical(sb3.CategoricalDistribution):
     def proba_distribution(self, action_logits: Tensor) -> Self:
-        self.distribution = categorical(action_logits)
+        self.distribution = _categorical(action_logits)
         return self
 
 
 class _MultiCategorical(sb3.MultiCategoricalDistribution):
     def proba_distribution(self, action_logits: Tensor) -> Self:
-        self.distribution = [categorical(part) for part in action_logits.split(list(self.action_dims), dim=1)]
+        self.distribution = [_categorical(part) for part in action_logits.split(list(self.action_dims), dim=1)]
         return self
 
 

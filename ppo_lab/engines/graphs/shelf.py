@@ -10,7 +10,7 @@ from stable_baselines3.common.distributions import StateDependentNoiseDistributi
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppo_lab.core.errors import Unsuited
+from ppo_lab.core.errors import Unsuited, UsageError, describe
 from ppo_lab.core.networks import Networks
 from ppo_lab.engines.graphs.audit import Work
 from ppo_lab.engines.graphs.backend import Backend, Function
@@ -59,6 +59,11 @@ class Shelf:
         except Unsuited:
             self.clear()  # the graph that failed takes the shared workspace with it
             raise
+        except UsageError:
+            raise
+        except Exception as error:  # if the code is at fault, and not its tracing, the eager engine raises it again
+            self.clear()
+            raise Unsuited(f"tracing it failed with {describe(error)}") from error
 
     def follow_noise(self) -> None:
         """gSDE rebinds its matrices at every draw. Copy them to the ones that the graphs read."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from ppo_lab.engines.kernels.crew import beside
 from ppo_lab.engines.kernels.jit import floats, kernel
+from ppo_lab.engines.kernels.memory import Mirror
 from ppo_lab.engines.optimizer_state import ensure_adam_state, is_plain
 
 # Parameters from which a second thread takes half of them.
@@ -45,7 +46,7 @@ def _step(addresses: np.ndarray, settings: np.ndarray) -> None:
         unbias = f32(1 / math.sqrt(1 - beta2 ** np.float64(count[0])))
         new1, old2, new2 = f32(1 - beta1), f32(beta2), f32(1 - beta2)
         for i in range(size):
-            grad = grads[i] + coupled * weights[i]
+            grad = grads[i] + coupled * weights[i] if coupled else grads[i]  # a weight that masks a logit is -inf
             mean = means[i] + new1 * (grad - means[i])
             square = old2 * squares[i] + new2 * grad * grad
             means[i], squares[i] = mean, square
@@ -53,16 +54,27 @@ def _step(addresses: np.ndarray, settings: np.ndarray) -> None:
 
 
 class CompiledAdam:
-    """Steps the parameters that have a gradient when it is made, with the settings that their groups have then."""
+    """Adam's step as a kernel, for the gradients and the settings that it is made with."""
 
-    def __init__(self, tensors: list[list[Tensor]], settings: list[list[float]]) -> None:
-        self._tensors = tensors  # keeps the addresses alive
-        self._addresses = np.array([[*map(Tensor.data_ptr, row), row[0].numel()] for row in tensors], np.int64)
+    def __init__(self, rows: list[list[Tensor]], settings: list[list[float]]) -> None:
+        """A row holds a parameter, its gradient in the kernels' own memory, its two moments and its count of steps."""
+        parameters, self._grads = [row[0] for row in rows], [row[1] for row in rows]
+        self._weights = Mirror(parameters)
+        self._states = Mirror([state for row in rows for state in row[2:]], ignore_views=True)
+        grads, states = list(map(Tensor.data_ptr, self._grads)), np.reshape(self._states.addresses, (-1, 3))
+        self._addresses = np.column_stack([self._weights.addresses, grads, states, list(map(Tensor.numel, parameters))])
         self._settings = np.array(settings, np.float64)
         ends = self._addresses[:, 5].cumsum()
         self._middle = 1 + int(np.abs(ends - ends[-1] / 2).argmin()) if ends[-1] >= _WORTH_SHARING else 0
 
     def step(self) -> None:
+        self._weights.copy_in()
+        self._states.copy_in()
+        self._step_arrays()
+        self._weights.copy_out()
+        self._states.copy_out()
+
+    def _step_arrays(self) -> None:
         if self._middle == 0 or torch.get_num_threads() == 1:
             return _step(self._addresses, self._settings)
         second_half = self._addresses[self._middle :], self._settings[self._middle :]
@@ -73,7 +85,7 @@ class CompiledAdam:
             _step(*second_half) if helper.cancel() else helper.result()
 
 
-def compile_optimizer(optimizer: Optimizer) -> CompiledAdam | Optimizer:
+def compile_optimizer(optimizer: Optimizer, grads: Mapping[Tensor, Tensor]) -> CompiledAdam | Optimizer:
     """The compiled twin of Adam or AdamW. Any other optimizer is returned as it is, to take its own steps."""
     groups: Sequence[dict] = optimizer.param_groups
     if not is_plain(optimizer, (torch.optim.Adam, torch.optim.AdamW)):
@@ -85,9 +97,9 @@ def compile_optimizer(optimizer: Optimizer) -> CompiledAdam | Optimizer:
         decay = float(group["weight_decay"])
         decays = (0.0, decay) if group["decoupled_weight_decay"] else (decay, 0.0)
         for parameter in group["params"]:
-            if parameter.grad is not None:
+            if parameter in grads:
                 state = ensure_adam_state(optimizer, group, parameter)
-                tensors.append([parameter.data, parameter.grad, state["exp_avg"], state["exp_avg_sq"], state["step"]])
+                tensors.append([parameter, grads[parameter], state["exp_avg"], state["exp_avg_sq"], state["step"]])
                 settings.append([float(group["lr"]), *map(float, group["betas"]), group["eps"], *decays])
     dense = all(tensor.dtype == torch.float32 and tensor.is_contiguous() for row in tensors for tensor in row)
     shaped = all(tensor.shape == row[0].shape for row in tensors for tensor in row[:4])

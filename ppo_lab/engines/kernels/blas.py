@@ -1,5 +1,6 @@
 """SciPy's matrix product, callable from cached kernels."""
 
+import threading
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -8,6 +9,7 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import get_cython_function_address, intrinsic
+from scipy.linalg import cython_blas
 from threadpoolctl import ThreadpoolController
 
 # Linked by name, since cached code cannot hold an address.
@@ -64,6 +66,35 @@ def _library() -> ThreadpoolController:
     return everything.select(filepath=paths) if paths else everything
 
 
-def single_threaded() -> AbstractContextManager[Any]:
-    """BLAS's threads would spin against torch's, and make sums depend on their number."""
-    return _library().limit(limits=1)
+def takes_32_bit_sizes() -> bool:
+    """Whether SciPy was built with the usual integers, which `sgemm` passes. Its C signature is the capsule's name."""
+    return "(char *, char *, int *," in repr(cython_blas.__pyx_capi__["sgemm"])
+
+
+class _SingleThreaded:
+    """Within this, BLAS has one thread: more would spin against torch's, and make sums depend on their number.
+
+    The limit holds for the whole process, so of several models in threads, the last to leave lifts it.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                self._limit = _library().limit(limits=1)
+            self._users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._limit.restore_original_limits()
+
+
+_SINGLE_THREADED = _SingleThreaded()
+
+
+def single_threaded() -> AbstractContextManager[None]:
+    return _SINGLE_THREADED

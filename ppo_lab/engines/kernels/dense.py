@@ -4,6 +4,8 @@ A stack is an int64 table with one row a layer. Matrices are row-major float32, 
 hidden layer's (n, outputs) activations, one after the other.
 """
 
+import math
+
 import numpy as np
 from numba import carray
 
@@ -22,19 +24,20 @@ f32 = np.float32
 
 @kernel
 def tanh(values: np.ndarray) -> None:
-    """In place, as x P(x^2) / Q(x^2): a minimax fit on [-9, 9], relative error 2e-8 before rounding."""
+    """In place. With a rational fit N / D of tanh(x / 2) on [0, 10], tanh(x) = 2 N D / (N^2 + D^2), to within 3e-10.
+
+    The gradient is 1 - tanh^2, so near 1 every bit counts. There the distance to 1 is computed instead, as
+    (D - N)^2 / (N^2 + D^2): the result then rounds as torch's does, reaches 1, and never passes it.
+    """
     for i in range(len(values)):
-        x = values[i]
-        x = f32(9) if x > f32(9) else x
-        x = f32(-9) if x < f32(-9) else x
+        x = abs(values[i])
+        x = f32(10) if x > f32(10) else x
         s = x * x
-        p = f32(1) + s * (
-            f32(0.1338398034) + s * (f32(3.498996155e-3) + s * (f32(2.066126384e-5) + s * f32(1.341982365e-8)))
-        )
-        q = f32(1) + s * (
-            f32(0.4671730182) + s * (f32(2.589020667e-2) + s * (f32(3.2910385e-4) + s * f32(7.804730091e-7)))
-        )
-        values[i] = x * p / q
+        n = x * (f32(1) + s * (f32(3.165359678e-2) + s * (f32(1.640285921e-4) + s * f32(9.283352548e-8))))
+        d = f32(2) + s * (f32(2.299738575e-1) + s * (f32(2.825881884e-3) + s * f32(5.733769154e-6)))
+        near_one = x > f32(1)
+        ratio = ((d - n) * (d - n) if near_one else f32(2) * n * d) / (n * n + d * d)
+        values[i] = math.copysign(f32(1) - ratio if near_one else ratio, values[i])
 
 
 @kernel

@@ -16,9 +16,10 @@ from ppo_lab.core.recipe import Recipe
 from ppo_lab.core.samples import Rollout
 from ppo_lab.core.simulator import Rig
 from ppo_lab.core.trees import Tree, tree_map
-from ppo_lab.engines.kernels import heads, losses
+from ppo_lab.engines.kernels import blas, heads, losses
 from ppo_lab.engines.kernels.crew import Crew
 from ppo_lab.engines.kernels.layout import encoder_for, read_layers
+from ppo_lab.engines.kernels.memory import Mirror
 from ppo_lab.engines.kernels.stack import BLOCK_ROWS, Head, Passes, Stack
 from ppo_lab.engines.kernels.stepper import KernelStepper, Mlp
 from ppo_lab.engines.optimizer_state import require_coverage
@@ -34,15 +35,21 @@ class KernelEngine:
         self._crew = Crew()
         self._steppers: dict[str, tuple[object, KernelStepper]] = {}
         self._noise_rows = 0
+        self._acting_weights: list[Mirror] = []
         self._action_shape = (-1, *(networks.policy.action_space.shape or ()))
 
     def check(self, stage: str, jobs: Sequence[Job]) -> None:
+        if not blas.takes_32_bit_sizes():
+            raise Unsuited("this SciPy's BLAS takes 64-bit integers, and the CPU kernels pass 32-bit ones")
         if stage in ("act", "values"):
-            self._actor, self._critic = (Passes(self._crew, Stack(layers)) for layers in read_layers(self._networks))
+            stacks = [Stack(layers) for layers in read_layers(self._networks)]
+            self._actor, self._critic = (Passes(self._crew, stack) for stack in stacks)
+            self._acting_weights += [stack.weights for stack in stacks]
             policy = self._networks.policy
             self._encode = encoder_for(policy.observation_space, policy.normalize_images)
         if stage == "act":
             self._head = self._mlp.head
+            self._acting_weights.append(self._head.weights)
         if stage == "update":
             for job in jobs:
                 self._try(self.stepper(job), job)
@@ -51,7 +58,8 @@ class KernelEngine:
         """Environments step in torch, whatever they do."""
 
     def start_rollout(self) -> None:
-        """The kernels read the weights where they lie."""
+        for weights in self._acting_weights:
+            weights.follow_moves()
 
     def act(self, observations: Tree, with_values: bool) -> Acted:
         head, features = self._head, self._encode(observations)
@@ -62,7 +70,7 @@ class KernelEngine:
             draw()
         actions, log_probs = np.empty((n, head.dimensions), np.float32), np.empty(n, np.float32)
         outputs = self._actor.forward(features)
-        heads.sample(head.kind, head.bounds, outputs, head.log_std_array, self._noise, actions, log_probs)
+        heads.sample(head.kind, head.bounds, outputs, head.log_std_array(), self._noise, actions, log_probs)
         taken = actions.astype(np.int64) if head.kind == heads.CATEGORICAL else actions
         values = self._critic.forward(features).flatten() if with_values else None
         return Acted(taken.reshape(self._action_shape), log_probs, values)

@@ -4,6 +4,7 @@
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -26,6 +27,16 @@ def _largest(row: np.ndarray, low: int, high: int) -> float:
     for j in range(low + 1, high):
         largest = max(largest, row[j])
     return largest
+
+
+@partial(kernel, reorder=False)
+def _largest_log_prob(largest: float, total: float) -> float:
+    """largest - logsumexp, where `total` sums exp(logit - largest).
+
+    That is -log(total), but torch rounds the logsumexp first. With logits in the hundreds, that rounding is as large as
+    the gradient of a policy that is sure of its action, so it is kept.
+    """
+    return largest - (largest + math.log(total))
 
 
 @kernel
@@ -53,7 +64,7 @@ def sample(
                     if weight / noise[first + j] > best:
                         best, choice = weight / noise[first + j], j
                 actions[i, dimension] = choice - low
-                log_prob += row[choice] - largest - math.log(total)
+                log_prob += (row[choice] - largest) + _largest_log_prob(largest, total)
         elif kind == BERNOULLI:  # uniform noise < p
             for j in range(width):
                 on = noise[i * width + j] < f32(1) / (f32(1) + math.exp(-row[j]))
@@ -107,15 +118,16 @@ def score(
                 for j in range(low, high):
                     weight = slopes[0, i, j] = math.exp(row[j] - largest)
                     total += weight
-                    weighted += weight * (row[j] - largest)
-                log_total, mean = math.log(total), weighted / total
-                choice = low + int(actions[i, dimension])
+                    weighted += weight * (row[j] - largest) if weight > 0 else f32(0)  # a masked logit is -inf
+                top, mean = _largest_log_prob(largest, total), weighted / total
+                choice, top_p = low + int(actions[i, dimension]), math.exp(top)
                 for j in range(low, high):
-                    p = slopes[0, i, j] / total
-                    slopes[0, i, j], slopes[1, i, j] = f32(j == choice) - p, p * (mean - (row[j] - largest))
+                    p, rounded_p = slopes[0, i, j] / total, slopes[0, i, j] * top_p
+                    slopes[0, i, j] = f32(j == choice) - rounded_p
+                    slopes[1, i, j] = p * (mean - (row[j] - largest)) + (rounded_p - p) if p > 0 else f32(0)
                 # An action outside its space, which only an edit can bring, must not read beyond the row.
-                log_prob += row[choice] - largest - log_total if low <= choice < high else f32(np.nan)
-                entropy += log_total - mean
+                log_prob += (row[choice] - largest) + top if low <= choice < high else f32(np.nan)
+                entropy -= top + mean
         else:
             for j in range(width):
                 p, softplus = f32(1) / (f32(1) + math.exp(-row[j])), _softplus(row[j])

@@ -18,6 +18,7 @@ from ppo_lab.core.errors import Unsuited
 from ppo_lab.engines.kernels import dense, heads
 from ppo_lab.engines.kernels.crew import FORWARD, MAX_LANES, Crew
 from ppo_lab.engines.kernels.layout import Layer
+from ppo_lab.engines.kernels.memory import Mirror, aligned
 
 # The rows of a lane, whose activations stay in a core's cache. A block is as many lanes as can run at once.
 LANE_ROWS = 256
@@ -43,13 +44,14 @@ class Stack:
         pairs = [(linear.weight, linear.bias) for linear, _ in layers]
         self.parameters = [parameter for pair in pairs for parameter in pair]
         self.trained = any(parameter in grads for parameter in self.parameters)
-        self._alive = {parameter: weights.get(parameter, parameter).data for parameter in self.parameters}
+        self.weights = Mirror([weights.get(parameter, parameter) for parameter in self.parameters])
+        addresses = dict(zip(self.parameters, self.weights.addresses, strict=True))
         self._table = np.array(
             [
                 [
                     *pair[0].shape[::-1],
                     _ACTIVATIONS[layer.activation],
-                    *(self._alive[parameter].data_ptr() for parameter in pair),
+                    *(addresses[parameter] for parameter in pair),
                     *(grads[parameter].data_ptr() if parameter in grads else 0 for parameter in pair),
                 ]
                 for layer, pair in zip(layers, pairs, strict=True)
@@ -66,7 +68,7 @@ class Stack:
 
     def make_room(self, rows: int) -> None:
         self.rows = rows
-        self._work, self._scratch = (_aligned(rows * self._per_row[index]) for index in (0, 2))
+        self._work, self._scratch = (aligned(rows * self._per_row[index]) for index in (0, 2))
         self.outputs, self.d_outputs = (np.empty((rows, self._width), np.float32) for _ in range(2))
         addresses = (array.ctypes.data for array in (self._work, self.outputs, self.d_outputs, self._scratch))
         sizes = (4 * count for count in self._per_row)
@@ -90,6 +92,7 @@ class Passes:
                 raise ValueError(f"An observation has {depth} features, and its space has {stack.depth}.")
             if n > stack.rows:
                 stack.make_room(n)
+            stack.weights.copy_in()
         rooms = [stack.description for stack in self._stacks]
         if not self._rooms or not all(map(is_, rooms, self._rooms)):
             self._rooms, self._descriptions = rooms, np.array(rooms)
@@ -103,11 +106,6 @@ class Passes:
 
 def lanes_for(rows: int) -> int:
     return max(1, min(MAX_LANES, rows // LANE_ROWS))
-
-
-def _aligned(count: int) -> np.ndarray:
-    """On a cache line, which torch's allocator gives and NumPy's does not."""
-    return torch.empty(count, dtype=torch.float32, device="cpu").numpy()
 
 
 class Head:
@@ -129,9 +127,14 @@ class Head:
         self.width = width
         self.bounds = np.cumsum([0, *sizes])
         self.dimensions = len(sizes) if self.kind == heads.CATEGORICAL else width
-        self.log_std_array = self.log_std.detach().numpy()
+        self.weights = Mirror([self.log_std] if self.kind == heads.GAUSSIAN else [])
+        self._log_std_array = self.weights.arrays[0] if self.weights.arrays else aligned(0)
         self._sizes = sizes
         self._single = isinstance(dist, sb3.CategoricalDistribution)
+
+    def log_std_array(self) -> np.ndarray:
+        self.weights.copy_in()
+        return self._log_std_array
 
     def noise(self, n: int) -> tuple[np.ndarray, list[Callable[[], Tensor]]]:
         """A buffer for n samples' noise, and the calls that fill it as torch's own sampling would draw it."""

@@ -61,6 +61,7 @@ class KernelStepper:
         self._clipped = [part for part in np.split(self._flat[0], [starts[len(together)]]) if len(part)]
         pairs = zip(self._trained, starts, strict=False)
         self._grads = {p: flat.as_strided(p.shape, p.stride(), start) for p, start in pairs}
+        self._grad_arrays = {parameter: grad.numpy() for parameter, grad in self._grads.items()}
         self.actor, self.critic = (
             Stack(layers, self._grads, lane_bytes=4 * starts[-1]) for layers in (mlp.actor, mlp.critic)
         )
@@ -85,6 +86,8 @@ class KernelStepper:
         return np.asarray(indices)
 
     def gradient(self, indices: np.ndarray) -> np.ndarray:
+        for part in (self.actor, self.critic, self.mlp.head):
+            part.weights.follow_moves()
         self._flat.fill(0)
         self._reached: set[Any] = set()  # stacks, and parameters that autograd reached by itself
         self._logged: dict[int, float] = {}
@@ -106,6 +109,8 @@ class KernelStepper:
     def apply(self) -> None:
         if self._reached != self._bound_to:
             self._bind()
+        elif not all(isinstance(optimizer, adam.CompiledAdam) for optimizer in self._optimizers):
+            self._hand_out_grads()
         for part in self._clipped:
             adam.clip(part, float(self._job.phase.max_grad_norm))
         for optimizer in self._optimizers:
@@ -182,12 +187,18 @@ class KernelStepper:
             reached.update(stack.parameters)
         if self.mlp.head in reached:
             reached.add(self.mlp.head.log_std)
+        self._stepped = {parameter: grad for parameter, grad in self._grads.items() if parameter in reached}
+        self._hand_out_grads()
+        self._optimizers = [adam.compile_optimizer(optimizer, self._stepped) for optimizer in self._job.optimizers]
+        self._bound_to = self._reached
+
+    def _hand_out_grads(self) -> None:
+        """Each `grad` is a new tensor over the kernels' memory, so that sharing it moves nothing that they use."""
         for optimizer in self._job.optimizers:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
-                    parameter.grad = self._grads.get(parameter) if parameter in reached else None
-        self._optimizers = [adam.compile_optimizer(optimizer) for optimizer in self._job.optimizers]
-        self._bound_to = self._reached
+                    reached = parameter in self._stepped
+                    parameter.grad = torch.from_numpy(self._grad_arrays[parameter]) if reached else None
 
 
 class _Piece:
@@ -214,7 +225,7 @@ class _Piece:
             self._scores = np.empty((2, len(self.features)), np.float32)
             self.slopes = np.empty((2, *self.outputs.shape), np.float32)
             heads.score(
-                head.kind, head.bounds, self.outputs, head.log_std_array, self._actions, self._scores, self.slopes
+                head.kind, head.bounds, self.outputs, head.log_std_array(), self._actions, self._scores, self.slopes
             )
         return self._scores
 

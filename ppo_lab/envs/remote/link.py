@@ -41,7 +41,7 @@ class Link:
         if self._socket.closed:
             raise RemoteError(f"The connection to {self.address} is closed.")
         if self._owed:  # an interrupt, or another server's error, came between a request and its reply
-            self.receive()
+            self._settle()
         self._owed, self._deadline = True, time.monotonic() + self._timeout
         with self.understanding("takes no more requests"):
             send_frames(self._socket, [wire.VERSION, wire.encode(request)])
@@ -49,10 +49,7 @@ class Link:
     def receive(self) -> tuple[dict[str, Any], list[Any]]:
         """A reply's header, and its arrays as buffers."""
         while True:
-            ready = dict(self._poller.poll(max(0, round(1000 * (self._deadline - time.monotonic())))))
-            if self._socket not in ready:
-                raise self._lost(self._why_silent(bool(ready)))
-            version, *frames = receive_frames(self._socket)
+            version, *frames = self._next_message()
             if version.bytes != wire.PROBE:
                 break
         self._owed = False
@@ -76,10 +73,29 @@ class Link:
         """Waits a moment for the server's word, so that the next client finds it free."""
         if self._answered and not self._socket.closed:
             with suppress(RemoteError):
-                self._timeout, self._deadline = _BYE_SECONDS, time.monotonic() + _BYE_SECONDS
+                self._timeout = _BYE_SECONDS
                 self.send(wire.Bye())
                 self.receive()
         self._drop()
+
+    def _next_message(self) -> list[zmq.Frame]:
+        ready = dict(self._poller.poll(max(0, round(1000 * (self._deadline - time.monotonic())))))
+        if self._socket not in ready:
+            raise self._lost(self._why_silent(bool(ready)))
+        return receive_frames(self._socket)
+
+    def _settle(self) -> None:
+        """Drop the replies that are still to come. After an interrupt, a request may be unsent and a reply half read.
+
+        An empty frame ends a request that is half sent. The server's refusal of an unknown `op` then repeats its name,
+        and is the last reply.
+        """
+        token, self._deadline = os.urandom(16).hex(), time.monotonic() + self._timeout
+        with self.understanding("takes no more requests"):
+            send_frames(self._socket, [b""])
+            send_frames(self._socket, [wire.VERSION, wire.encode({"op": token})])
+        while token.encode() not in self._next_message()[-1].bytes:
+            pass
 
     def _why_silent(self, has_event: bool) -> str:
         if not has_event:

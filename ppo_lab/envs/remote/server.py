@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from zmq.auth.thread import ThreadAuthenticator
 
 from ppo_lab.core.errors import UsageError, describe
+from ppo_lab.envs.atari import end_games
 from ppo_lab.envs.group import layout
 from ppo_lab.envs.partial import partial_step
 from ppo_lab.envs.remote import wire
@@ -136,6 +137,8 @@ class Server:
         fits = isinstance(options, list) and all(isinstance(each, dict) for each in options)
         if not fits or not len(request.seeds) == len(options) == env.num_envs:
             raise UsageError(f"A reset needs {env.num_envs} seeds and as many dicts of options.")
+        if any(seed is not None for seed in request.seeds):
+            end_games(env)
         self._used, env._seeds, env._options = True, request.seeds, options
         arrays = self._rows(env.reset(), None)
         return {"infos": env.reset_infos}, arrays

@@ -119,7 +119,8 @@ def _check_tensor(
         )
     if value.device.type != device.type:
         raise _Fault(f"{name} is on {value.device}, and must be on generator.device, which is {device}")
-    if not name.startswith("the state") and not value.isfinite().all():
+    bad = value.isnan() if name.startswith("the observation") else ~value.isfinite()  # a network may clamp an infinity
+    if not name.startswith("the state") and bad.any():
         raise _Fault(f"{name} holds NaN or infinity")
 
 

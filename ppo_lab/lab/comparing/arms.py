@@ -7,11 +7,14 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from ppo_lab.core.errors import UsageError
-from ppo_lab.storage.config import NOT_THE_ARM, STARTING, flatten, is_number, read_config
+from ppo_lab.lab.flags import FLAGS
+from ppo_lab.storage.config import NOT_THE_ARM, STARTING, digest, flatten, is_number, read_config
+from ppo_lab.storage.sources import stored_sources
 
 # Why a run has no final return, by its status.
 _FATES = {"finished": "not evaluated", "diverged": "diverged", "failed": "failed"}
@@ -28,6 +31,10 @@ class Run:
         return float(value) if self.config["status"] in ("finished", "stopped") and is_number(value) else None
 
     @property
+    def env_seed(self) -> int | None:
+        return self.config["settings"].get("env_seed", self.config["settings"]["seed"])
+
+    @property
     def fate(self) -> str:
         if self.final_return is not None:
             return "finished" if self.config["status"] == "finished" else "stopped early"
@@ -38,6 +45,7 @@ class Run:
 class Arm:
     name: str
     runs: list[Run]
+    hash: str
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -79,38 +87,83 @@ def read_runs(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
 
 
 def group(runs: Sequence[Run]) -> tuple[dict[str, list[Arm]], list[str]]:
-    """The arms of each environment, and a note on each run that repeats another, which is no new evidence."""
+    """The arms of each environment, and notes on the runs that are not independent evidence."""
     seeds: dict[tuple[str, str], dict[Any, Run]] = defaultdict(dict)
-    notes = []
+    hashes, notes = _arm_hashes(runs)
     for run in sorted(runs, key=lambda run: run.final_return is None):
         settings = run.config["settings"]
-        known = seeds[str(settings.get("env")), run.config["arm"]]
-        first = known.setdefault(run.folder if settings["seed"] is None else settings["seed"], run)
+        known = seeds[str(settings.get("env")), hashes[run.folder]]
+        first = known.setdefault(run.folder if settings["seed"] is None else (settings["seed"], run.env_seed), run)
         if first is not run:
             notes.append(f"Counted once: {run.folder} has the settings and the seed of {first.folder}.")
     arms: dict[str, list[Arm]] = defaultdict(list)
-    for (env, _), found in sorted(seeds.items()):
-        arms[env].append(Arm(min((_name(run.folder) for run in found.values()), key=len), list(found.values())))
+    for (env, arm_hash), found in sorted(seeds.items()):
+        name = min((_name(run.folder) for run in found.values()), key=len)
+        arms[env].append(Arm(name, list(found.values()), arm_hash))
     for env, each in arms.items():
         names = Counter(arm.name for arm in each)
         for arm in each:
-            arm.name += f" ({arm.runs[0].config['arm'][:6]})" if names[arm.name] > 1 else ""
+            arm.name += f" ({arm.hash[:6]})" if names[arm.name] > 1 else ""
         each.sort(key=lambda arm: arm.name)
         _require_same_budget(env, each)
+        if sharing := [arm.name for arm in each if _shares_seeds(arm.runs)]:
+            notes.append(
+                f"Not independent: on {env}, runs of {'; '.join(sharing)} share seeds of weights or environments, "
+                "so the interval may be too narrow. Without --seed, each run gets seeds of its own."
+            )
     return arms, notes
 
 
 def differences(arms: Sequence[Arm]) -> list[dict[str, str]]:
     """For each arm, the settings that are not the same in all."""
-    texts = [{name: _text(value) for name, value in arm.settings.items()} for arm in arms]
-    names = dict.fromkeys(name for each in texts for name in each)
+    settings = [arm.settings for arm in arms]
+    names = dict.fromkeys(name for each in settings for name in each)
+    defaults = {name: FLAGS[name].default for name in names if name in FLAGS}  # for a run from before a flag existed
+    texts = [{name: _text(value) for name, value in (defaults | each).items()} for each in settings]
     differing = [name for name in names if len({each.get(name) for each in texts}) > 1]
     if "normalize" in differing or "frame_stack" in differing:  # these say the same, and more
         differing = [name for name in differing if name != "vec_wrappers"]
     shown = [{name: each.get(name, "") for name in differing} for each in texts]
     if len({tuple(each.values()) for each in shown}) < len(shown):  # then the variants' sources differ
-        shown = [each | {"source": arm.runs[0].config["arm"][:6]} for each, arm in zip(shown, arms, strict=True)]
+        shown = [each | {"source": arm.hash[:6]} for each, arm in zip(shown, arms, strict=True)]
     return shown
+
+
+def _arm_hashes(runs: Sequence[Run]) -> tuple[dict[Path, str], list[str]]:
+    """Each run's arm, by its folder. It is worked out anew, since the release that wrote a run knew other settings.
+
+    Settings at their defaults are left out, so a run that lacks a setting joins those that have its default.
+    """
+    bases: dict[Path, str] = {}
+    imports: dict[Path, tuple[str, ...]] = {}
+    for run in runs:
+        if (sources := stored_sources(run.folder, run.config)) is None:
+            bases[run.folder], imports[run.folder] = run.config["arm"], ()
+            continue
+        settings = run.config["settings"].items()
+        changed = {name: value for name, value in settings if name not in FLAGS or value != FLAGS[name].default}
+        bases[run.folder] = digest(changed, sources.variants_code())
+        if sources.imports is not None:
+            imports[run.folder] = tuple(sources.imports_code())
+    versions: dict[str, set[tuple[str, ...]]] = defaultdict(set)
+    for folder, code in imports.items():
+        versions[bases[folder]].add(code)
+    notes = []
+    for folder in [folder for folder in bases if folder not in imports and len(versions[bases[folder]]) == 1]:
+        [imports[folder]] = versions[bases[folder]]
+        if imports[folder]:
+            notes.append(f"Assumed the same: {folder} has no copy of the modules that its variant imports.")
+    return {folder: digest({}, [base, *imports.get(folder, ())]) for folder, base in bases.items()}, notes
+
+
+def _shares_seeds(runs: Sequence[Run]) -> bool:
+    """Environment i of a run gets the run's `env_seed` + i. Tensor environments have one generator for all."""
+    settings = runs[0].config["settings"]
+    ranks = settings["ranks"] if is_number(settings.get("ranks")) else 1
+    width = 1 if settings.get("backend") == "tensor" else settings["n_envs"] * ranks
+    seeds = [run.config["settings"]["seed"] for run in runs if run.config["settings"]["seed"] is not None]
+    firsts = sorted(run.env_seed for run in runs if run.env_seed is not None)
+    return len(set(seeds)) < len(seeds) or any(later - first < width for first, later in pairwise(firsts))
 
 
 def _run_folders(root: Path) -> Iterator[Path]:

@@ -59,7 +59,7 @@ def run_rows(env: str, arms: Sequence[Arm]) -> list[Row]:
         {"env": env, "arm": arm.name, "seed": run.config["settings"]["seed"], "fate": run.fate}
         | {"final_return": run.final_return}
         | {name: run.config[name] for name in ("timesteps", "gradient_steps", "seconds", "error")}
-        | {"folder": str(run.folder)}
+        | {"folder": str(run.folder), "env_seed": run.env_seed}
         for arm in arms
         for run in arm.runs
     ]

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import codecs
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
 import yaml
 
 from ppo_lab.core.errors import UsageError
 
 MAX_BYTES, MAX_DEPTH, MAX_NODES = 2**18, 20, 50_000
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (b"\xff\xfe", "utf-16"),
-    (b"\xfe\xff", "utf-16"),
-)
 _MERGE = "tag:yaml.org,2002:merge"
 
 
@@ -67,7 +62,7 @@ def read_document(path: Path) -> Any:
         raise UsageError(f"Cannot read the preset {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise UsageError(f"The preset {path} is larger than the limit of {MAX_BYTES // 2**10} KiB.")
-    text = _decoded(data).rstrip("\x1a")
+    text = _decoded(data, path).rstrip("\x1a")
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
@@ -88,14 +83,12 @@ def read_document(path: Path) -> Any:
         raise UsageError(f"{path} has a value that does not fit its type: {error}") from None
 
 
-def _decoded(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        return data.decode(encoding or "utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode(encoding or "cp1252", errors="replace")
+def _decoded(data: bytes, path: Path) -> str:
+    if (match := charset_normalizer.from_bytes(data).best()) is None:
+        raise UsageError(f"The preset {path} is not text in any known encoding. Save it as UTF-8.")
+    if not match.encoding.startswith(("ascii", "utf")):
+        warnings.warn(f"{path} was read as {match.encoding}, which is a guess. Save it as UTF-8.", stacklevel=2)
+    return str(match)
 
 
 def _check(root: yaml.Node) -> None:

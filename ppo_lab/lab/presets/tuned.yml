@@ -118,7 +118,12 @@ Ant-v4: *ant
 
 Swimmer-v5: &swimmer
   n_timesteps: 1e6
+  n_envs: 4
+  n_steps: 1024
+  batch_size: 256
+  learning_rate: 6e-4
   gamma: 0.9999
+  gae_lambda: 0.98
   normalize: true
 Swimmer-v4: *swimmer
 

@@ -74,8 +74,18 @@ def preset_values(preset: str, env: str, options: Mapping[str, Flag], foreign: C
 
 def _entry_name(document: Mapping[Any, Any], env: str) -> str | None:
     name = env.rpartition(":")[2]
-    is_atari = name.startswith("ALE/") or re.search(r"(NoFrameskip|Deterministic)-v\d$", name)
-    return next((key for key in (env, name, *(["atari"] if is_atari else []), "default") if key in document), None)
+    if found := next((key for key in (env, name) if key in document), None):
+        return found
+    return "atari" if "atari" in document and _is_atari(env) else "default" if "default" in document else None
+
+
+def _is_atari(env: str) -> bool:
+    from ppo_lab.envs.registry import find_spec, is_atari
+
+    try:
+        return is_atari(find_spec(env))
+    except UsageError:  # a server or a cluster may have games that this machine lacks
+        return bool(re.search(r"(^|:)ALE/|(NoFrameskip|Deterministic)-v\d$", env))
 
 
 def _plain(value: Any) -> Any:

@@ -20,12 +20,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from ppo_lab.core.catalog import find_variants, parts_of
 from ppo_lab.core.errors import UsageError, describe, explained
 from ppo_lab.lab.sweeping.jobs import Job, News, carry_out
 from ppo_lab.lab.sweeping.local import log_of
 from ppo_lab.storage.checkpoints import checkpoints_of
-from ppo_lab.storage.config import STARTING, is_unused
+from ppo_lab.storage.config import LOCK, STARTING, is_unused
 from ppo_lab.storage.files import atomic_write
 from ppo_lab.storage.run_folder import RunFolder
 
@@ -36,10 +38,27 @@ _CONNECT_SECONDS = 10
 
 
 def run_on_ray(jobs: list[Job], address: str, cpus: float, gpus: float) -> Iterator[News]:
+    """A run's folder is not locked while the run is on the cluster, so sweeps of the same arm take turns."""
+    with ExitStack() as stack:
+        for folder in sorted({job.folder.parent for job in jobs}):
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(folder / LOCK)
+            try:
+                stack.enter_context(lock.acquire(timeout=0))
+            except Timeout:
+                print(f"Waiting for another sweep that is training {folder}.", flush=True)
+                stack.enter_context(lock)
+        finished = {job for job in jobs if not is_unused(job.folder) and job.plan().is_finished_in(job.folder)}
+        yield from (News(job, None) for job in finished)
+        if left := [job for job in jobs if job not in finished]:
+            yield from _run_on_ray(left, address, cpus, gpus)
+
+
+def _run_on_ray(jobs: list[Job], address: str, cpus: float, gpus: float) -> Iterator[News]:
     import ray
 
     with explained(f"a connection to Ray at {address}"):
-        if place := re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d+)", address):  # Ray itself would retry for many minutes
+        if place := re.fullmatch(r"\[?(.+?)\]?:(\d+)", address):  # Ray itself would retry for many minutes
             socket.create_connection((place[1], int(place[2])), _CONNECT_SECONDS).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     running: dict[Any, Job] = {}
@@ -117,7 +136,7 @@ def _work(job: Job, sources: Files, stored: Files, threads: int) -> Iterator[tup
 
 
 def _pack_sources(variant: str, flags: str) -> tuple[str, Files]:
-    """The modules and packages of the working directory, `variants/`, and the variant's files with their neighbours."""
+    """The working directory's modules and packages, `variants/`, and the variant's files, neighbours and imports."""
     here = Path()
     marked = {path.parent.name for path in here.glob("*/__init__.py")}
     named_in_flags = re.findall(r"(\w+)\.[\w.]+", flags)  # such a package needs no __init__.py
@@ -129,6 +148,8 @@ def _pack_sources(variant: str, flags: str) -> tuple[str, Files]:
     ]
     named = {path.as_posix(): path for path in paths}
     parts = parts_of(variant)
+    imports = [module for found in find_variants(variant) for module in found.imports]
+    named |= {module.file_name: module.path for module in imports}
     for index, part in enumerate(parts):
         if part.endswith(".py"):
             named |= {f".variant-{index}/{path.name}": path for path in Path(part).parent.glob("*.py")}
@@ -141,7 +162,8 @@ def _pack_sources(variant: str, flags: str) -> tuple[str, Files]:
 def _pack_run(folder: Path) -> Files:
     """Checkpoints are read first, so that the logs reach at least as far."""
     files = {f"checkpoints/{path.name}": path.read_bytes() for path in checkpoints_of(folder)}
-    return files | {path.name: path.read_bytes() for path in folder.glob("[!.]*") if path.is_file()}
+    others = {*folder.glob("[!.]*"), *folder.rglob("*.py")}
+    return files | {path.relative_to(folder).as_posix(): path.read_bytes() for path in others if path.is_file()}
 
 
 def _unpack(files: Mapping[str, bytes], folder: Path) -> None:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from ppo_lab.core.errors import TrainingError, UsageError, describe
-from ppo_lab.lab.plan import make_plan
+from ppo_lab.lab.plan import Plan, make_plan
 from ppo_lab.lab.progress import repeating
 from ppo_lab.lab.train import options_for
-from ppo_lab.storage.config import is_unused
+from ppo_lab.storage.config import FolderInUse, FolderTaken, is_unused
 
+BUSY = "Another process is training it."
 _REPORT_SECONDS = 0.5
 
 
@@ -25,6 +26,11 @@ class Job:
     variant: str
     folder: Path
     total: int
+    picked_seed: bool
+    """Whether the sweep chose the seed, and not the user."""
+
+    def plan(self) -> Plan:
+        return replace(make_plan(self.given, self.variant, options_for(self.variant)), picked_seed=self.picked_seed)
 
 
 class News(NamedTuple):
@@ -40,7 +46,7 @@ class Runner(Protocol):
 
 
 def carry_out(job: Job, threads: int, report: Callable[[int], None]) -> str | None:
-    """Train or resume, and return what went wrong."""
+    """Train or resume, and return what went wrong. That is `BUSY` if another process is training the same run."""
     import torch
 
     from ppo_lab.lab.running import resume, train
@@ -48,12 +54,15 @@ def carry_out(job: Job, threads: int, report: Callable[[int], None]) -> str | No
     def reporting(model: Any, _: int) -> AbstractContextManager[None]:
         return repeating(_REPORT_SECONDS, lambda: report(model.num_timesteps))
 
-    torch.set_num_threads(threads)
+    torch.set_num_threads(min(threads, torch.get_num_threads()))  # which follows OMP_NUM_THREADS
     try:
+        plan = job.plan()
         if is_unused(job.folder):
-            train(make_plan(job.given, job.variant, options_for(job.variant)), reporting)
-        else:
+            train(plan, reporting)
+        elif not plan.is_finished_in(job.folder):
             resume(job.folder, reporting, variant=job.variant)
+    except (FolderInUse, FolderTaken):
+        return BUSY
     except (UsageError, TrainingError, OSError) as error:
         return str(error)
     except Exception as error:

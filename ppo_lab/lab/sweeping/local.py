@@ -6,29 +6,37 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+from ppo_lab.core.errors import UsageError
 from ppo_lab.lab.signals import stopping_on_signals
-from ppo_lab.lab.sweeping.jobs import Job, News, carry_out
+from ppo_lab.lab.sweeping.jobs import BUSY, Job, News, carry_out
+from ppo_lab.storage.config import FolderInUse
+from ppo_lab.storage.run_folder import RunFolder
 
+_WAIT_SECONDS = 0.5
 _PRELOADED = ["ppo_lab.lab.running", "ppo_lab.engines.kernels.engine", "torch._dynamo"]
 
 
 def run_here(jobs: list[Job], at_once: int, cores: int) -> Iterator[News]:
+    """A run that another sweep is training goes to the end of the queue, and is waited for at its next turn."""
     forks = "forkserver" in multiprocessing.get_all_start_methods()
     context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
-    context.set_forkserver_preload(_PRELOADED)
+    if forks:
+        context.set_forkserver_preload(_PRELOADED)
+    put_off: set[Job] = set()
     threads, waiting = max(1, cores // min(at_once, len(jobs))), jobs[::-1]
     running: dict[Any, tuple[Job, Any]] = {}
     try:
         while waiting or running:
             while waiting and len(running) < at_once:
                 job, (ours, theirs) = waiting.pop(), context.Pipe(duplex=False)
-                process = context.Process(target=_child, args=(job, threads, theirs))
+                process = context.Process(target=_child, args=(job, threads, job in put_off, theirs))
                 process.start()
                 theirs.close()
                 running[ours] = job, process
@@ -39,7 +47,11 @@ def run_here(jobs: list[Job], at_once: int, cores: int) -> Iterator[News]:
                         process.join()
                         del running[pipe]
                         pipe.close()
-                    yield news
+                    if news.error == BUSY:
+                        put_off.add(job)
+                        waiting.insert(0, job)
+                    else:
+                        yield news
     finally:
         for _, process in running.values():
             process.terminate()
@@ -53,7 +65,7 @@ def log_of(job: Job) -> Path:
 
 def _news(job: Job, process: Any, pipe: Connection) -> News | None:
     alive = process.is_alive()
-    with suppress(EOFError):
+    with suppress(EOFError, BrokenPipeError):  # Windows reports a closed pipe by the second
         if pipe.poll():
             return News(job, *pipe.recv())
         if alive:
@@ -67,7 +79,7 @@ def _news(job: Job, process: Any, pipe: Connection) -> News | None:
     )
 
 
-def _child(job: Job, threads: int, pipe: Connection) -> None:
+def _child(job: Job, threads: int, waits: bool, pipe: Connection) -> None:
     if hasattr(os, "setpgid"):  # a Ctrl-C reaches the sweep alone, which passes it on once
         os.setpgid(0, 0)
     job.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -83,8 +95,19 @@ def _child(job: Job, threads: int, pipe: Connection) -> None:
 
     try:
         with stopping_on_signals():
-            error = carry_out(job, threads, report)
+            while (locked := _is_locked(job.folder)) and waits:
+                report(0)
+                time.sleep(_WAIT_SECONDS)
+            error = BUSY if locked else carry_out(job, threads, report)
     except KeyboardInterrupt:
         error = "It was interrupted."
     with suppress(OSError):
         pipe.send((None, error))
+
+
+def _is_locked(folder: Path) -> bool:
+    try:
+        with RunFolder(folder).held() if folder.is_dir() else nullcontext():
+            return False
+    except UsageError as error:  # any other is for the run itself to report
+        return isinstance(error, FolderInUse)

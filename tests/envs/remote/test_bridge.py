@@ -264,3 +264,34 @@ def test_a_run_does_not_resume_on_servers_with_other_settings(tmp_path):
         pytest.raises(UsageError, match="servers had env_kwargs=None"),
     ):
         ppo_lab.PPO.resume(tmp_path, env)
+
+
+@pytest.mark.parametrize("frames", [0, 1, 2])
+@pytest.mark.parametrize("name", ["send_frames", "receive_frames"])
+def test_a_client_goes_on_after_an_interrupt_in_the_middle_of_a_message(name, frames, monkeypatch):
+    def interrupted(socket, message=()):
+        for index in range(frames):
+            socket.send(message[index], zmq.SNDMORE * (index == 0)) if message else socket.recv()
+        raise KeyboardInterrupt
+
+    with serving() as address, closing(RemoteVecEnv(address, timeout=5)) as env:
+        env.reset()
+        with monkeypatch.context() as patch:
+            patch.setattr(f"ppo_lab.envs.remote.link.{name}", interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                env.step(np.zeros(2, int))
+        env._links[0]._deadline -= 60  # the user comes back a minute later
+        env.seed(5)
+        assert np.array_equal(env.reset(), ppo_lab.make_env("CartPole-v1", 2, seed=5).reset())
+
+
+def test_a_run_is_resumed_and_evaluated_on_a_server_that_has_moved(here, capsys):
+    run = here / "runs/CartPole-v1/a/seed-0"
+    with serving() as first, serving() as second:
+        line = "train --env CartPole-v1 --n-steps 32 --n-epochs 1 --total-timesteps 64 --name a --remote"
+        assert lab(line, first) == 0
+        with closing(RemoteVecEnv(first)):  # it would refuse another client
+            assert lab(f"eval {run} --remote {second}") == 0
+            assert lab(f"resume {run} --total-timesteps 128 --remote {second}") == 0
+            assert lab(f"resume {run} --total-timesteps 192") == 0
+    assert config(run)["settings"]["remote"]["addresses"] == [second]

@@ -1,0 +1,78 @@
+"""Memory for the kernels that torch cannot free under them.
+
+Sharing a tensor, as a `multiprocessing.Queue` does from a thread of its own, moves its storage and frees the old block.
+So the kernels are only ever given NumPy arrays that they keep alive. Usually a tensor is rebound to lie in its array,
+and nothing needs copying. A tensor that lies elsewhere is copied in before the kernels read, and out after they write.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from weakref import WeakValueDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# The arrays that tensors were rebound to, by address.
+_arrays: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
+
+
+class Mirror:
+    """An array for each of some contiguous float32 tensors, and the copying that keeps the two equal.
+
+    Rebinding a tensor would cut it off from its views, so one that has any is left where it is, unless `ignore_views`.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], ignore_views: bool = False) -> None:
+        self._tensors = list(tensors)
+        self.arrays = [_array_for(tensor, ignore_views) for tensor in tensors]
+        self.addresses = [array.ctypes.data for array in self.arrays]
+        self.follow_moves()
+
+    def follow_moves(self) -> None:
+        """Find the tensors that do not lie in their arrays. One that has moved equals its array until it is written."""
+        self._elsewhere: list[tuple[Tensor, Tensor]] = []
+        found = list(map(Tensor.data_ptr, self._tensors))
+        if found != self.addresses:
+            rows = zip(self._tensors, self.arrays, found, self.addresses, strict=True)
+            self._elsewhere = [(tensor, torch.from_numpy(array)) for tensor, array, now, own in rows if now != own]
+
+    def copy_in(self) -> None:
+        """Call before the kernels read."""
+        for tensor, array in self._elsewhere:
+            array.copy_(tensor.data)
+
+    def copy_out(self) -> None:
+        """Call after the kernels write."""
+        if torch.storage._share_memory_map:
+            # Another thread is moving a storage, and may have copied it before the write. Wait for it to arrive.
+            for lock in list(torch.storage._share_memory_map.values()):
+                with lock:
+                    pass
+        self.follow_moves()
+        for tensor, array in self._elsewhere:
+            tensor.data.copy_(array)
+
+
+def aligned(*shape: int) -> np.ndarray:
+    """An empty float32 array that starts on a cache line, which torch's allocator gives and NumPy's does not."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
+
+
+def _array_for(tensor: Tensor, ignore_views: bool) -> np.ndarray:
+    array = _arrays.get(tensor.data_ptr())
+    if array is not None and array.shape == tensor.shape:
+        return array
+    array = aligned(*tensor.shape)
+    copy = torch.from_numpy(array).copy_(tensor.detach())
+    if not tensor.is_shared() and (ignore_views or not _has_views(tensor)):
+        tensor.data = copy
+        _arrays[array.ctypes.data] = array
+    return array
+
+
+def _has_views(tensor: Tensor) -> bool:
+    """Whether another tensor or a NumPy array may use the same memory. NumPy makes a storage not resizable."""
+    storage = tensor.untyped_storage()
+    return not storage.resizable() or torch._C._storage_Use_Count(storage._cdata) > 2  # the tensor, and `storage`
