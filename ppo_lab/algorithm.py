@@ -143,9 +143,8 @@ class PPO(Resuming):
         if self.env is None:
             raise UsageError("The model has no environment. Pass one to load, or call set_env.")
         self._check_ready()
-        warn_of_skipped_methods(
-            self, PPO, ["learn"] if self._on_sb3s_loop() else ["learn", "collect_rollouts", "train"]
-        )
+        replaced = ["learn"] if self._on_sb3s_loop() else ["learn", "collect_rollouts", "train"]
+        warn_of_skipped_methods(self, PPO, replaced)
         self._announce(print if self.verbose >= 1 else None)
         run, given_callback = self._folder_for(run_dir, reset_num_timesteps, keeping, eval_env), callback
         self._start_together()

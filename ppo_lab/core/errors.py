@@ -84,3 +84,14 @@ def explained(what: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise UsageError(f"Cannot make {what}: {describe(error)}") from error
+
+
+@contextmanager
+def on_made_up_data() -> Iterator[None]:
+    """Within this, an unexpected error may be the data's fault and not the model's, and becomes `NeedsRealData`."""
+    try:
+        yield
+    except (UsageError, Unsuited):
+        raise
+    except Exception as error:
+        raise NeedsRealData from error

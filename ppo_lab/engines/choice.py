@@ -85,12 +85,9 @@ class Engines:
         if self._watch is None or self._request() != self._asked or self._watch.changed():
             self._choose()
 
-    def start_stage(self) -> None:
+    def start_rollout(self) -> None:
         self.follow_changes()
         self.announce()
-
-    def start_rollout(self) -> None:
-        self.start_stage()
         if self.networks.policy.training and self.defers_values and not self.networks.stock:
             self.stop_deferring("a callback collects with the policy in training mode")
         for engine in dict.fromkeys(self._by_stage.values()):
@@ -206,11 +203,12 @@ class Engines:
                 self._by_stage[stage].check(stage, jobs)
             except Unsuited as reason:
                 self._rule_out(stage, reason)
+            except NeedsRealData:
+                pass  # an engine tries each function again, on real data, before it uses it
             except UsageError:
                 raise
             except Exception as error:
-                # The made-up data may be at fault. An engine tries a function again, on real data, before it uses it.
-                log.debug("A trial of the stage %s on made-up data failed with %s", stage, describe(error))
+                self._rule_out(stage, Unsuited(f"setting up the engine failed with {describe(error)}"))
         if asked.engine == "auto" and networks.device.type == "cpu" and self._by_stage["update"] is self._eager:
             keep_freed_memory()
         self._watch = Watch(asked.policy)

@@ -58,13 +58,10 @@ class FiniteCheck:
     def __init__(self, normalizer: Any, tolerant: bool) -> None:
         self.normalizer = normalizer
         self.passed: TrainingError | None = None
-        # A bad number would spoil the statistics of a normaliser for good.
-        self._tolerant = tolerant and not (
-            normalizer is not None and normalizer.norm_obs and not normalizer.norm_obs_keys
-        )
-        self._normalized_keys = (
-            (normalizer.norm_obs_keys or ()) if normalizer is not None and normalizer.norm_obs else ()
-        )
+        # A bad number would spoil the statistics of a normaliser for good, so none may reach one.
+        normalizes = normalizer is not None and normalizer.norm_obs
+        self._normalized_keys = (normalizes and normalizer.norm_obs_keys) or ()
+        self._tolerant = tolerant and not (normalizes and not self._normalized_keys)
 
     def step(self, observations: Any, rewards: Any, step: int) -> None:
         """After a reset, `rewards` is None.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ppo_lab.core import maths
 from ppo_lab.core.engine import Acted, Job
-from ppo_lab.core.errors import Unsuited
+from ppo_lab.core.errors import Unsuited, on_made_up_data
 from ppo_lab.core.networks import Networks
 from ppo_lab.core.recipe import Recipe
 from ppo_lab.core.samples import Rollout
@@ -70,7 +70,7 @@ class GraphEngine:
             raise Unsuited(networks.opaque)
         if stage == "update" and self._sizes.rollout_bytes > shelf.backend.free_bytes() / 2:
             raise Unsuited(f"a rollout of {self._sizes.rollout_bytes / 2**30:.3g} GiB is too large for the device")
-        with self._recipe.untouched(networks):
+        with on_made_up_data(), self._recipe.untouched(networks):
             networks.policy.set_training_mode(stage == "update")
             example = networks.example(self._sizes.n_envs)
             if stage == "update":

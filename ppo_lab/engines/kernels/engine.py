@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ppo_lab.core.engine import Acted, Job
-from ppo_lab.core.errors import Unsuited
+from ppo_lab.core.errors import Unsuited, on_made_up_data
 from ppo_lab.core.networks import Networks
 from ppo_lab.core.recipe import Recipe
 from ppo_lab.core.samples import Rollout
@@ -121,7 +121,7 @@ class KernelEngine:
         """Run an extra loss once, to see whether the per-sample head is all that it needs."""
         if "extra" not in job.phase.terms & self._recipe.custom_terms:
             return
-        with self._recipe.untouched(self._networks):
+        with on_made_up_data(), self._recipe.untouched(self._networks):
             stepper.gradient(job.samples.indices)
         if stepper.reached_networks:
             raise Unsuited(f"the extra loss of {self._recipe.name} needs the networks themselves")

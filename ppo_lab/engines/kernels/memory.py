@@ -26,8 +26,9 @@ class Mirror:
 
     def __init__(self, tensors: Sequence[Tensor], ignore_views: bool = False) -> None:
         self._tensors = list(tensors)
-        self.arrays = [_array_for(tensor, ignore_views) for tensor in tensors]
-        self.addresses = [array.ctypes.data for array in self.arrays]
+        found = [_array_for(tensor, ignore_views) for tensor in tensors]
+        self.arrays = [array for array, _ in found]
+        self.addresses = [address for _, address in found]
         self.follow_moves()
 
     def follow_moves(self) -> None:
@@ -60,16 +61,18 @@ def aligned(*shape: int) -> np.ndarray:
     return torch.empty(shape, dtype=torch.float32, device="cpu").numpy()
 
 
-def _array_for(tensor: Tensor, ignore_views: bool) -> np.ndarray:
-    array = _arrays.get(tensor.data_ptr())
+def _array_for(tensor: Tensor, ignore_views: bool) -> tuple[np.ndarray, int]:
+    """The array that the tensor lies in or a new copy of the tensor, and its address."""
+    address = tensor.data_ptr()
+    array = _arrays.get(address)
     if array is not None and array.shape == tensor.shape:
-        return array
+        return array, address
     array = aligned(*tensor.shape)
     copy = torch.from_numpy(array).copy_(tensor.detach())
     if not tensor.is_shared() and (ignore_views or not _has_views(tensor)):
         tensor.data = copy
-        _arrays[array.ctypes.data] = array
-    return array
+        _arrays[copy.data_ptr()] = array
+    return array, copy.data_ptr()
 
 
 def _has_views(tensor: Tensor) -> bool:

@@ -15,7 +15,7 @@ import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, redirect_stderr, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,7 @@ _CONNECT_SECONDS = 10
 
 def run_on_ray(jobs: list[Job], address: str, cpus: float, gpus: float) -> Iterator[News]:
     """A run's folder is not locked while the run is on the cluster, so sweeps of the same arm take turns."""
-    with ExitStack() as stack:
+    with _connected(address), ExitStack() as stack:
         for folder in sorted({job.folder.parent for job in jobs}):
             folder.mkdir(parents=True, exist_ok=True)
             lock = FileLock(folder / LOCK)
@@ -51,16 +51,26 @@ def run_on_ray(jobs: list[Job], address: str, cpus: float, gpus: float) -> Itera
         finished = {job for job in jobs if not is_unused(job.folder) and job.plan().is_finished_in(job.folder)}
         yield from (News(job, None) for job in finished)
         if left := [job for job in jobs if job not in finished]:
-            yield from _run_on_ray(left, address, cpus, gpus)
+            yield from _run_jobs(left, cpus, gpus)
 
 
-def _run_on_ray(jobs: list[Job], address: str, cpus: float, gpus: float) -> Iterator[News]:
+@contextmanager
+def _connected(address: str) -> Iterator[None]:
     import ray
 
     with explained(f"a connection to Ray at {address}"):
         if place := re.fullmatch(r"\[?(.+?)\]?:(\d+)", address):  # Ray itself would retry for many minutes
             socket.create_connection((place[1], int(place[2])), _CONNECT_SECONDS).close()
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _run_jobs(jobs: list[Job], cpus: float, gpus: float) -> Iterator[News]:
+    import ray
+
     running: dict[Any, Job] = {}
     try:
         sizes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -101,7 +111,6 @@ def _run_on_ray(jobs: list[Job], address: str, cpus: float, gpus: float) -> Iter
     finally:
         for stream in running:
             ray.cancel(stream, force=True)
-        ray.shutdown()
 
 
 def _work(job: Job, sources: Files, stored: Files, threads: int) -> Iterator[tuple[int | None, str | None, Files, str]]:
