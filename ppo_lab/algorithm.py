@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, TypeVar
 
+import numpy as np
 import stable_baselines3
 import torch
 from stable_baselines3.common.buffers import RolloutBuffer
@@ -21,7 +22,7 @@ from ppo_lab.core.errors import Diverged, UsageError, unknown
 from ppo_lab.core.inspection import arguments_of
 from ppo_lab.core.phase import MAIN
 from ppo_lab.core.ranks import ranks
-from ppo_lab.core.settings import as_number, check_settings
+from ppo_lab.core.settings import SCHEDULES, as_number, check_settings
 from ppo_lab.engines.device import device_for_engine
 from ppo_lab.envs.registry import find_spec
 from ppo_lab.model.compatibility import warn_of_skipped_methods, warn_of_untested_version
@@ -96,6 +97,7 @@ class PPO(Resuming):
         check_settings(given)
         warn_of_untested_version(stable_baselines3.__version__)
         given |= {name: as_number(value) for name, value in given.items() if name not in _READ_EACH_UPDATE}
+        given |= {name: float(given[name]) for name in SCHEDULES if isinstance(given[name], np.generic)}
         for name in PPO.__init__.__kwdefaults__ or ():
             setattr(self, name, given.pop(name))
         if isinstance(policy, str) and policy not in self.policy_aliases:
@@ -213,8 +215,7 @@ class PPO(Resuming):
         assert isinstance(buffer, Buffer)
         with self._timed("update"):
             team.follow_changes()
-            if team.networks.wants_observations:
-                team.choose_on(buffer.some_observations(_TRIAL_ROWS))
+            team.repeat_trials(lambda: buffer.some_observations(_TRIAL_ROWS))
             team.announce()
             team.networks.set_training_mode(True)
             self._update_learning_rate(self.policy.optimizer)

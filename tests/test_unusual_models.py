@@ -13,6 +13,7 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import MultiInputActorCriticPolicy
+from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
@@ -346,3 +347,69 @@ def test_a_debugger_may_step_through_the_constructors():
     finally:
         sys.settrace(tracer)
     assert (model.n_envs, model.n_steps) == (3, 64)
+
+
+class Standardizing(FlattenExtractor):
+    def __init__(self, space):
+        super().__init__(space)
+        self.statistics = RunningMeanStd(shape=space.shape)
+
+    def forward(self, observations):
+        self.statistics.update(observations.numpy())
+        return observations - torch.as_tensor(self.statistics.mean).float()
+
+
+class Noisy(FlattenExtractor):
+    def __init__(self, space):
+        super().__init__(space)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, observations):
+        return observations + torch.randn(observations.shape, generator=self.generator)
+
+
+@pytest.mark.parametrize("extractor", [Standardizing, Noisy])
+def test_a_trial_leaves_no_trace_in_a_librarys_objects(extractor):
+    ours, theirs = against_sb3(policy_kwargs={"features_extractor_class": extractor})
+    assert gap(ours, theirs) < 1e-6
+    assert "draws random numbers or changes its own state" in ours._team.reasons["batch_values"]
+
+
+class CentresLargeBatches(FlattenExtractor):
+    def forward(self, observations):
+        return observations - observations.mean(0) if observations.min() > 50 else observations
+
+
+def test_a_critic_that_couples_only_real_observations_is_found_on_the_first_rollout():
+    def far_from_zero():
+        env = gym.make("CartPole-v1")
+        return gym.wrappers.TransformObservation(env, lambda each: each + 100, spaces.Box(-np.inf, np.inf, (4,)))
+
+    kwargs = {"features_extractor_class": CentresLargeBatches}
+    model = ppo_lab.PPO("MlpPolicy", vec(far_from_zero), policy_kwargs=kwargs, device="cpu", **SMALL).learn(32)
+    assert "depends on the others in its batch" in model._team.reasons["batch_values"]
+
+
+class KeepsHalf(torch.optim.Adam):
+    def zero_grad(self, set_to_none=True):
+        for parameter in self.param_groups[0]["params"]:
+            if parameter.grad is not None:
+                parameter.grad.mul_(0.5)
+
+
+def test_an_optimizers_own_zero_grad_runs():
+    ours, theirs = against_sb3(policy_kwargs={"optimizer_class": KeepsHalf, "optimizer_kwargs": {"eps": 1e-5}})
+    assert gap(ours, theirs) < 1e-5
+    assert "zero_grad" in ours._team.reasons["update"]
+
+
+@pytest.mark.parametrize(("case", "kind"), [("discrete", "Categorical"), ("box", "Normal")])
+def test_a_patch_on_torchs_distribution_runs(case, kind, monkeypatch):
+    entropy = getattr(torch.distributions, kind).entropy
+    monkeypatch.setattr(f"torch.distributions.{kind}.entropy", lambda self: -9 * entropy(self))
+    assert gap(*against_sb3(case=case)) < 1e-6
+
+
+@pytest.mark.parametrize("name", ["learning_rate", "clip_range", "clip_range_vf"])
+def test_a_numpy_scalar_is_a_constant_schedule(name):
+    assert gap(*(build(**{name: value}).learn(32) for value in (np.float32(2**-6), 2**-6))) == 0

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from ppo_lab.core.errors import is_users_file
 
@@ -20,9 +20,11 @@ _MAX_DEPTH, _MAX_ITEMS, _MAX_ARRAY_BYTES = 4, 1000, 2**20
 
 
 class Attributes:
-    """Follows containers, small arrays, random generators and the user's own objects, a few levels deep."""
+    """Follows containers, small arrays, random generators, statistics and the user's objects, a few levels deep."""
 
     def __init__(self, owners: Iterable[object]) -> None:
+        self.torch_generators: list[Generator] = []
+        """These are only listed, since a captured graph may draw from one."""
         self._checks: list[Callable[[], list[str]]] = []
         self._undos: list[Callable[[], Any]] = []
         self._seen: set[int] = set()
@@ -60,7 +62,9 @@ class Attributes:
             self._track(label, live.get_state, _same_text, live.set_state)
         elif type(live) is random.Random:
             self._track(label, live.getstate, _same_text, live.setstate)
-        elif _is_users_object(live):
+        elif isinstance(live, Generator):
+            self.torch_generators.append(live)
+        elif _is_users_object(live) or _holds_only_numbers(live):
             self._follow(label, vars(live), depth)
         if inner and len(live) <= _MAX_ITEMS:
             for key, value in list(inner):
@@ -82,6 +86,14 @@ def _is_users_object(value: object) -> bool:
         return False
     file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
     return type(value) is SimpleNamespace or file is None or (is_users_file(file) and "site-packages" not in file)
+
+
+def _holds_only_numbers(value: object) -> bool:
+    """Such as SB3's `RunningMeanStd`. A library's other objects, like a logger or a queue, are left alone."""
+    held = getattr(value, "__dict__", {}).values()
+    arrays = (np.ndarray, np.generic)
+    plain = (*arrays, int, float, str, tuple, type(None))
+    return all(isinstance(each, plain) for each in held) and any(isinstance(each, arrays) for each in held)
 
 
 def _changed_keys(live: dict[Any, Any], saved: dict[Any, Any]) -> list[Any]:

@@ -7,6 +7,7 @@ from typing import Any
 from stable_baselines3.common import distributions, policies
 from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
+from torch.distributions import Bernoulli, Categorical, Normal
 
 from ppo_lab.core.errors import is_users_file
 
@@ -46,25 +47,31 @@ def why_opaque(policy: policies.ActorCriticPolicy) -> str | None:
     for part in (policy.action_dist, *policy.modules()):
         if method := patched_method(part):
             return f"{type(part).__name__}.{method} was replaced"
+    for kind in (Bernoulli, Categorical, Normal):
+        if method := _patched_on_class(kind, ("__init__", "sample", "rsample", "log_prob", "entropy")):
+            return f"torch's {kind.__name__}.{method} was replaced"
     return None
 
 
 def patched_method(instance: object, only: Iterable[str] | None = None) -> str | None:
     """A method that was replaced on the instance, or on a class that belongs to a library."""
     kind = type(instance)
-
-    def members(owner: object) -> Iterable[tuple[str, object]]:
-        return vars(owner).items() if only is None else ((name, vars(owner).get(name)) for name in only)
-
-    for name, value in members(instance):
+    for name, value in _members(instance, only):
         if callable(value) and (isfunction(getattr(kind, name, None)) or name == "_compiled_call_impl"):
             return name
-    for base in kind.__mro__:
-        if _from_library(base):
-            for name, value in members(base):
-                if isfunction(value) and _is_users(unwrap(value, stop=_is_users)):  # either may wrap the other
-                    return name
+    return _patched_on_class(kind, only)
+
+
+def _patched_on_class(kind: type, only: Iterable[str] | None) -> str | None:
+    for base in filter(_from_library, kind.__mro__):
+        for name, value in _members(base, only):
+            if isfunction(value) and _is_users(unwrap(value, stop=_is_users)):  # either may wrap the other
+                return name
     return None
+
+
+def _members(owner: object, only: Iterable[str] | None) -> Iterable[tuple[str, object]]:
+    return vars(owner).items() if only is None else ((name, vars(owner).get(name)) for name in only)
 
 
 def arguments_of(function: Callable[..., Any], variables: Mapping[str, Any]) -> dict[str, Any]:
@@ -78,7 +85,9 @@ def is_stock(modules: Iterable[nn.Module]) -> bool:
 
 
 def _from_library(kind: type) -> bool:
-    return kind.__module__.startswith(("torch.nn.modules.", "torch.optim.", "stable_baselines3."))
+    return kind.__module__.startswith(
+        ("torch.nn.modules.", "torch.optim.", "torch.distributions.", "stable_baselines3.")
+    )
 
 
 def _is_users(function: object) -> bool:

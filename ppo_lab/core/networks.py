@@ -163,7 +163,7 @@ class Networks:
                     raise NeedsRealData from error
                 raise
             assert values is not None
-            return _reachable(log_prob, trained), _reachable(values, trained)
+            return reachable(log_prob, trained), reachable(values, trained)
 
     def _latents(self, observations: Tree, actor: bool, critic: bool, detach_trunk: bool = False) -> tuple[Any, Any]:
         policy = self.policy
@@ -212,7 +212,7 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
-def _reachable(output: Tensor, parameters: Sequence[Tensor]) -> set[Tensor]:
+def reachable(output: Tensor, parameters: Sequence[Tensor]) -> set[Tensor]:
     if not output.requires_grad:
         return set()
     grads = torch.autograd.grad(output.sum(), parameters, allow_unused=True, retain_graph=True)

@@ -79,7 +79,7 @@ class Update:
     """What `Variant.phases` may want to know."""
 
     actor_parameters: tuple[Tensor, ...] = field(repr=False)
-    """Includes a trunk that the critic shares, and the variant's own parameters."""
+    """Includes a trunk that the critic shares, and a variant's parameters unless only the value loss uses them."""
     critic_parameters: tuple[Tensor, ...] = field(repr=False)
     progress: float
     """The share of training that remains, from 1 to 0."""

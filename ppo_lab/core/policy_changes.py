@@ -39,7 +39,9 @@ class StockPolicy:
     def fits(self, policy: ActorCriticPolicy) -> bool:
         """Whether SB3's policy can load this one's weights and optimizer."""
         shapes = [{name: each.shape for name, each in state.items()} for state in (self.tensors, policy.state_dict())]
-        return shapes[0] == shapes[1]
+        optimizers = self.optimizer_state, policy.optimizer.state_dict()
+        groups = [[len(group["params"]) for group in state["param_groups"]] for state in optimizers]
+        return shapes[0] == shapes[1] and groups[0] == groups[1] and len([*policy.parameters()]) == len(self.parameters)
 
     def with_actor_of(self, policy: ActorCriticPolicy) -> dict[str, Any]:
         """What SB3 can load: the trained actor, the critic's layers that SB3 built, and a fresh optimizer."""

@@ -58,6 +58,9 @@ class Generators:
     def advanced(self) -> bool:
         return self.host_advanced() or not all(map(torch.equal, self._torch, self._torch_states()))
 
+    def others_advanced(self) -> bool:
+        return any(not torch.equal(generator.get_state(), state) for generator, state in self._others)
+
     def restore(self) -> None:
         for generator, state in self._others:
             generator.set_state(state)
@@ -87,13 +90,13 @@ class Snapshot:
         buffers = [buffer for owner in owners if isinstance(owner, nn.Module) for buffer in owner.buffers()]
         self._tensors = [(tensor, tensor.detach().clone()) for tensor in (*buffers, *tensors)]
         self._attributes = Attributes(owners)
-        self._generators = Generators(device, owners=owners)
+        self._generators = Generators(device, self._attributes.torch_generators, owners)
 
     def disturbed(self, torch_draws: bool) -> bool:
         """`torch_draws` says whether this thread may have drawn from torch's generators."""
         drawn = self._generators.advanced() if torch_draws else self._generators.host_advanced()
         written = any(not torch.equal(live, saved) for live, saved in self._tensors)
-        return written or drawn or bool(self._attributes.changed())
+        return written or drawn or self._generators.others_advanced() or bool(self._attributes.changed())
 
     def __enter__(self) -> Snapshot:
         return self

@@ -19,6 +19,7 @@ OWN_SETTINGS = (
     "micro_batch_size",
     "precision",
 )
+SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf")
 
 CHOICES = {
     "engine": ("auto", "eager", "cuda_graph", "rehearsal", "cpu_kernels"),

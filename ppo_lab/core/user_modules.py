@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,6 +13,7 @@ from importlib import invalidate_caches
 from importlib.machinery import PathFinder
 from importlib.util import cache_from_source, decode_source, resolve_name
 from pathlib import Path
+from pkgutil import iter_modules
 from typing import NamedTuple
 
 from ppo_lab.core.errors import UsageError, is_users_file
@@ -74,6 +76,8 @@ def imported_by(source: str, package: str | None = None) -> tuple[UserModule, ..
         if (name := waiting.pop()) in seen:
             continue
         seen.add(name)
+        if name.endswith(".*"):
+            waiting += _modules_of(name.removesuffix(".*"))
         if (path := _users_file(name)) is not None:
             module = found[name] = UserModule(name, path, read_source(path))
             waiting += _imported_names(module.source, name if path.name == "__init__.py" else name.rpartition(".")[0])
@@ -86,7 +90,7 @@ def note_imported(modules: tuple[UserModule, ...]) -> None:
 
 @cache
 def _imported_names(source: str, package: str | None) -> frozenset[str]:
-    """In `from a import b`, b may be a module, so it counts as one."""
+    """In `from a import b`, b may be a module, so it counts as one. "a.*" stands for every module of the package a."""
     names: list[str] = []
     with suppress(SyntaxError, ValueError):
         for node in ast.walk(ast.parse(source)):
@@ -97,8 +101,23 @@ def _imported_names(source: str, package: str | None) -> frozenset[str]:
                     base = resolve_name("." * node.level + (node.module or ""), package)
                     names += [f"{base}.{alias.name}" for alias in node.names]
             elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("import_module", "__import__")):
-                names += [str(first.value) for first in node.args[:1] if isinstance(first, ast.Constant)]
+                names += [name for first in node.args[:1] if (name := _name_in(first))]
     return frozenset(each for name in names for each in _with_parents(name) if each != "__main__")
+
+
+def _name_in(argument: ast.expr) -> str | None:
+    """A name that is worked out at run time, as in f"losses.{kind}", may be any module of its package."""
+    if isinstance(argument, ast.Constant):
+        return str(argument.value)
+    start = re.match(r"""f?['"]([\w.]+)\.""", ast.unparse(argument))
+    return None if start is None else f"{start[1]}.*"
+
+
+def _modules_of(package: str) -> list[str]:
+    folders = [
+        os.path.join(folder, *package.split(".")) for folder in sys.path if not _INSTALLED & {*Path(folder).parts}
+    ]
+    return [module.name for module in iter_modules(folders, f"{package}.")]
 
 
 def _with_parents(name: str) -> Iterator[str]:

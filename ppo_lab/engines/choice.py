@@ -111,10 +111,19 @@ class Engines:
         self.announce()
         return True
 
-    def choose_on(self, observations: Tree) -> None:
-        """Choose again, with real observations for the trials that made-up ones could not settle."""
-        self._observed = observations
-        self._choose()
+    def repeat_trials(self, observe: Callable[[], Tree]) -> None:
+        """Try the user's networks once more, on the real observations that `observe` gives.
+
+        Made-up ones may have failed, or may have missed a branch that real ones take.
+        """
+        networks = self.networks
+        if networks.wants_observations:
+            self._observed = observe()
+            self._choose()
+        elif self._observed is None and self.defers_values and not networks.stock:
+            networks.observed = self._observed = observe()
+            if (reason := why_critic_cannot_wait(networks)) is not None:
+                self.stop_deferring(reason)
 
     def stop_deferring(self, reason: str) -> None:
         self._never_defer = reason

@@ -14,7 +14,7 @@ from ppo_lab.core import distributions, maths
 from ppo_lab.core.batch import Batch, Coefficients
 from ppo_lab.core.devices import upload
 from ppo_lab.core.engine import CLIP_FRACTION, KL, LOSS, STAT_OF_TERM, STATS, Acted, Job, Stepper
-from ppo_lab.core.networks import Networks
+from ppo_lab.core.networks import Networks, reachable
 from ppo_lab.core.phase import ACTOR_TERMS
 from ppo_lab.core.recipe import Recipe, weighted_sum
 from ppo_lab.core.samples import Rollout, Samples
@@ -118,6 +118,16 @@ class TorchStepper:
                 stats[index] = value if share == 1 else stats.get(index, 0) + share * value
         self._recipe.pin_state()
         return torch.stack([stats.get(index, self._absent).float() for index in range(len(self.names))])
+
+    def reached_by_value_loss_alone(self) -> set[Tensor]:
+        """The phase's parameters that the value loss depends on, and no other term. Tried on one minibatch."""
+        samples, phase = self.job.samples, self.job.phase
+        indices = self.order(samples.indices[: min(phase.batch_size, self._micro_batch_size or phase.batch_size)])
+        with self._recipe.untouched(self._networks), torch.enable_grad():
+            advantage = samples.advantages.index_select(0, indices).to(self._networks.device)
+            losses = self._recipe.losses(self._batch(indices, advantage), phase.terms)
+            reached = {term: reachable(loss, self.trained) for term, loss in losses.items()}
+        return reached.pop("value").difference(*reached.values())
 
     def grads(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.trained if parameter.grad is not None]

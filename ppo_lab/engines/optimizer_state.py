@@ -33,8 +33,14 @@ def ensure_adam_state(optimizer: Optimizer, group: dict[str, Any], parameter: Te
     return state
 
 
-def require_coverage(job: Job) -> None:
-    """SB3 never clears the gradient of a parameter outside the optimizer, yet counts it when clipping."""
+def require_cleared_gradients(job: Job) -> None:
+    """The fast engines start each minibatch from a gradient of zero.
+
+    SB3 leaves that to the optimizer. So it never clears a parameter outside the optimizer, yet counts it when clipping.
+    """
+    for optimizer in job.optimizers:
+        if type(optimizer).zero_grad is not Optimizer.zero_grad or patched_method(optimizer, ["zero_grad"]):
+            raise Unsuited(f"the optimizer {type(optimizer).__name__} has a zero_grad of its own")
     covered = {p for optimizer in job.optimizers for group in optimizer.param_groups for p in group["params"]}
     if any(parameter.requires_grad and parameter not in covered for parameter in job.phase.parameters):
         raise Unsuited("the optimizer leaves out parameters that require a gradient")

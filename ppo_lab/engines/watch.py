@@ -48,8 +48,8 @@ class Watch:
         settings = (map(table.get, names) for table, names in self._attributes)
         return chain.from_iterable(chain(self._filled, settings, map(_MARKS, self._tensors)))
 
-    def _list_numbers(self) -> list[int]:
-        return [*map(len, self._sized), *map(Tensor.data_ptr, self._tensors)]
+    def _list_numbers(self) -> list[Any]:
+        return [*map(len, self._sized), *map(Tensor.data_ptr, self._tensors), *map(Tensor.stride, self._tensors)]
 
 
 def _settings(part: object) -> list[str]:

@@ -86,7 +86,7 @@ class Plan:
         """
         if self.settings["env_seed"] is not None:
             return self.settings["env_seed"]
-        return self.settings["seed"] * (n_envs if self.picked_seed else 1)
+        return self.settings["seed"] * n_envs if self.picked_seed else self.settings["seed"]
 
     def is_finished_in(self, folder: Path) -> bool:
         """Whether the folder holds this run, and it has ended. Raises if it holds another."""

@@ -134,7 +134,8 @@ def _jobs(arms: Sequence[Plan], seeds: Sequence[int], picked: bool) -> tuple[lis
         done += finished
         if not finished:
             given = arm.given | {"name": arm.name, "seed": seed}
-            jobs.append(Job(given, arm.settings["variant"], folder, arm.settings["total_timesteps"], picked))
+            variant, total = arm.settings["variant"], arm.settings["total_timesteps"]
+            jobs.append(Job(given, variant, folder, total, picked, arm.sources))
     return jobs, done, clashes
 
 

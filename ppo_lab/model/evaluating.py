@@ -48,7 +48,7 @@ class Evaluating(Parallel):
             {"eval/mean_reward": found["return"], "eval/mean_ep_length": found["length"]}, found["timesteps"]
         )
         if keep_best and found["return"] > run.config.get("best", {}).get("return", -math.inf):
-            self.save(run.locate() / "best_model.zip")
+            run.write(lambda folder: self.save(folder / "best_model.zip"))
             run.save_normalizer(normalizer, "best_")
             run.note(best=found)
         return found

@@ -20,7 +20,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from ppo_lab.core.errors import Diverged, TrainingError, UsageError, describe
 from ppo_lab.core.ranks import ranks
-from ppo_lab.core.settings import OWN_SETTINGS, check_settings
+from ppo_lab.core.settings import OWN_SETTINGS, SCHEDULES, check_settings
 from ppo_lab.envs.recipe import as_text, describe_env, recipe_of
 from ppo_lab.model.evaluating import Evaluating
 from ppo_lab.model.moment import storable, take_moment
@@ -34,7 +34,6 @@ RunDir = str | os.PathLike[str] | None
 
 _SB3_SETTINGS = [name for name in inspect.signature(SB3PPO).parameters if name not in ("env", "_init_setup_model")]
 _ATTRIBUTES = {"policy": "policy_class", "stats_window_size": "_stats_window_size"}
-_SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf")
 log = logging.getLogger("ppo_lab")
 
 
@@ -162,7 +161,7 @@ class Recording(Evaluating):
         run.flush()
         if self._keeping.checkpoints:
             # A subclass's `save` may expect a path.
-            write_checkpoint(run.locate(), partial(Saving.save, self), storable(self._moment))
+            run.write(lambda folder: write_checkpoint(folder, partial(Saving.save, self), storable(self._moment)))
         counts = {"timesteps": int(self.num_timesteps), "gradient_steps": self._gradient_steps}
         assert self.env is not None
         notes["environment"] = as_text(recipe_of(self.env))
@@ -170,7 +169,7 @@ class Recording(Evaluating):
         self._saved_at = time.monotonic()
 
     def _save_model(self, run: RunFolder) -> None:
-        self.save(run.locate() / "model.zip")
+        run.write(lambda folder: self.save(folder / "model.zip"))
         run.save_normalizer(self.get_vec_normalize_env())
 
     def _finish(self, run: RunFolder) -> None:
@@ -226,7 +225,7 @@ class Recording(Evaluating):
             "callback": [each if inspect.isfunction(each) else type(each) for each in callbacks],
         }
         values |= {"ranks": ranks().size} if ranks().size > 1 else {}
-        values |= {name: schedule(values[name]) for name in _SCHEDULES}
+        values |= {name: schedule(values[name]) for name in SCHEDULES}
         return plain(describe_env(self.env) | values)
 
 

@@ -28,6 +28,7 @@ from ppo_lab.core.settings import OWN_SETTINGS, as_number, check_settings, max_r
 from ppo_lab.core.spaces import Translation, translate
 from ppo_lab.engines.choice import STAGES, Engines, Request
 from ppo_lab.engines.device import device_for_engine, prefers_cpu
+from ppo_lab.engines.eager import TorchStepper
 from ppo_lab.envs.adapt import adapt_env
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
 from ppo_lab.rollout.buffer import Buffer, DictBuffer
@@ -222,7 +223,11 @@ class Wiring(SB3PPO):
         floats: Any = [None if value is None else float(as_number(value)) for value in given]
         limits = as_number(self.max_grad_norm), as_number(self.target_kl)
         settings = UpdateSettings(self.n_epochs, self.batch_size, *limits, Coefficients(*floats))
-        return Updater(self._recipe, self._optimizers, networks, settings)
+
+        def reached_by_value_loss_alone(job: Job) -> set[torch.Tensor]:
+            return TorchStepper(job, networks, self._recipe, self.micro_batch_size).reached_by_value_loss_alone()
+
+        return Updater(self._recipe, self._optimizers, networks, settings, reached_by_value_loss_alone)
 
     def _stand_in_jobs(self, networks: Networks) -> list[Job]:
         """Any clip range serves here, so the user's schedules are called only when SB3 would call them."""

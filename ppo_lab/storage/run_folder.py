@@ -7,7 +7,7 @@ import os
 import pickle
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -53,7 +53,7 @@ class RunFolder:
                 except OSError as error:
                     verb = "write to" if self.path.is_dir() else "make"
                     raise UsageError(f"Cannot {verb} the run folder {self._shown}: {error.strerror}.") from error
-                self._held, self._identity = True, self.path.stat()
+                self._held, self._identity, self._locks = True, self.path.stat(), stack
                 stack.callback(setattr, self, "_held", False)
             yield
 
@@ -78,10 +78,18 @@ class RunFolder:
     def note(self, **entries: Any) -> None:
         code = [*self._sources.variants_code(), *self._sources.imports_code()]
         self.config |= entries | {"arm": configs.digest(self.config["settings"], code)}
-        configs.write_config(self.locate(), self.config)
+        self.write(lambda folder: configs.write_config(folder, self.config))
         (self.path / configs.STARTING).unlink(missing_ok=True)
 
-    def locate(self) -> Path:
+    def write(self, into: Callable[[Path], object]) -> None:
+        """Call `into` with the folder, and once more if the folder was renamed or deleted meanwhile."""
+        with suppress(FileNotFoundError):
+            into(self._locate())
+            if not self._held or self._is_here(self.path):
+                return
+        into(self._locate())
+
+    def _locate(self) -> Path:
         """Bring `path` up to date, and return it. The folder may have been renamed or deleted since it was locked."""
         if not self._held or self._is_here(self.path):
             return self.path
@@ -96,6 +104,7 @@ class RunFolder:
         log.warning("The run's folder is gone, and its curves with it. The rest is saved in %s.", self.path)
         self.path.mkdir(parents=True)
         self._identity = self.path.stat()
+        self._locks.enter_context(FileLock(self.path / configs.LOCK, timeout=0))
         self._copy_sources()
         return self.path
 
@@ -164,9 +173,12 @@ class RunFolder:
         self._purge_step = timesteps + 1  # a TensorBoard that is open forgets them too
 
     def save_normalizer(self, normalizer: VecNormalize | None, prefix: str = "") -> None:
-        if normalizer is not None:
-            with atomic_write(self.locate() / f"{prefix}vecnormalize.pkl") as file:
+        def into(folder: Path) -> None:
+            with atomic_write(folder / f"{prefix}vecnormalize.pkl") as file:
                 pickle.dump(normalizer, file)
+
+        if normalizer is not None:
+            self.write(into)
 
     def _is_here(self, folder: Path) -> bool:
         return folder.is_dir() and os.path.samestat(folder.stat(), self._identity)

@@ -35,6 +35,8 @@ class Optimizers:
 
         `before_setup` are the policy's parameters before that, and `held` those that the variant holds.
         """
+        self.critics_by_loss: set[Tensor] = set()
+        """What a variant added for its value loss alone. An older file lists these with the actor's."""
         self._made: dict[str, _Made] = {}
         self._loaded: dict[str, dict[str, Any]] = {}
         # How model files without `actor_changes` list parameters: the policy's optimizer lacks the added layers, and
@@ -97,7 +99,10 @@ class Optimizers:
         """Load the saved moments, if they belong to such an optimizer. Its settings come from the phase."""
         if (saved := self._loaded.get(name)) is None or saved["kind"] != type(optimizer).__name__:
             return
-        for listed in (parameters, self._listed_with_repeats(parameters)):
+        older = [parameter for parameter in parameters if parameter not in self.critics_by_loss]
+        if name == "variant":
+            older = [parameter for parameter in self._held if parameter in {*parameters, *self.critics_by_loss}]
+        for listed in (parameters, older, self._listed_with_repeats(older)):
             if (moments := _moments(saved["state"], listed)) is not None:
                 optimizer.load_state_dict(optimizer.state_dict() | {"state": _by_position(moments, optimizer)})
                 del self._loaded[name]
@@ -106,7 +111,7 @@ class Optimizers:
     def _take_up_held_layers(self, phase: Phase, optimizer: Optimizer, of_variant: set[Tensor]) -> None:
         """In an older file, the variant's optimizer has the moments of the policy's layers that the variant holds."""
         saved, held = self._loaded["variant"], set(self._held)
-        listed = self._listed_with_repeats([p for p in phase.parameters if p in held])
+        listed = self._listed_with_repeats([p for p in (*phase.parameters, *self.critics_by_loss) if p in held])
         if of_variant.issuperset(listed) or saved["kind"] != type(optimizer).__name__:
             return
         if (moments := _moments(saved["state"], listed)) is not None:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from stable_baselines3.common.preprocessing import get_action_dim
+from torch import Tensor
 
 from ppo_lab.core.batch import Coefficients
 from ppo_lab.core.engine import Job, Team
@@ -31,14 +33,22 @@ class UpdateSettings:
 
 
 class Updater:
-    def __init__(self, recipe: Recipe, optimizers: Optimizers, networks: Networks, settings: UpdateSettings) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        optimizers: Optimizers,
+        networks: Networks,
+        settings: UpdateSettings,
+        reached_by_value_loss_alone: Callable[[Job], set[Tensor]],
+    ) -> None:
+        self._reached_by_value_loss_alone = reached_by_value_loss_alone
         self._recipe = recipe
         self._optimizers = optimizers
         self._networks = networks
         self._settings = settings
         self._brought = recipe.parameters()
 
-    def phases(self) -> list[Phase]:
+    def phases(self, samples: Callable[[], Samples], made_up: bool = False) -> list[Phase]:
         policy, settings = self._networks.policy, self._settings
         parameters = (*policy.parameters(), *self._brought)
         first = Phase(
@@ -55,6 +65,11 @@ class Updater:
         if not self._recipe.replaces("phases"):
             return [first]
         of_critic = self._networks.critic_only
+        added = {p for p in parameters if p.requires_grad} - of_critic - set(self._recipe.stock.parameters)
+        if added:  # only the losses can tell whether a variant's own head is the critic's
+            with suppress(Exception) if made_up else nullcontext():  # the losses may need real samples
+                added &= self._reached_by_value_loss_alone(Job(first, (), samples(), settings.coefficients))
+                of_critic, self._optimizers.critics_by_loss = of_critic | added, added
         actor = tuple(p for p in parameters if p not in of_critic)
         critic = tuple(p for p in parameters if p in of_critic)
         phases = self._recipe.phases(first, Update(actor, critic, settings.coefficients.progress))
@@ -77,17 +92,19 @@ class Updater:
         samples = Samples(
             networks.example(rows), actions, zeros, zeros - 1, spread, spread, np.arange(rows), most, False
         )
+
+        def minibatch(size: int) -> Samples:
+            return replace(samples, indices=np.arange(min(size, most)) % rows)
+
         with self._recipe.untouched(networks):
-            phases = self.phases()
-        return [
-            self.job(phase, replace(samples, indices=np.arange(min(phase.batch_size, most)) % rows)) for phase in phases
-        ]
+            phases = self.phases(lambda: minibatch(self._settings.batch_size), made_up=True)
+        return [self.job(phase, minibatch(phase.batch_size)) for phase in phases]
 
     def run(self, samples: Callable[[], Samples], team: Team) -> list[PhaseRun]:
         """`samples` is asked before each epoch, since the user's code may have edited the rollout."""
         if self._recipe.custom_terms:
             self._networks.old_weights.refresh()
-        runs = [run_phase(phase, samples, self.job, team, self._recipe) for phase in self.phases()]
+        runs = [run_phase(phase, samples, self.job, team, self._recipe) for phase in self.phases(samples)]
         read([epoch for run in runs for epoch in run.epochs])
         return [run for run in runs if run.epochs]
 

@@ -10,7 +10,7 @@ import torch.multiprocessing
 from torch import nn
 
 import ppo_lab
-from tests.helpers import SMALL, Hooks, against_sb3, build, gap
+from tests.helpers import GRAPHS, SMALL, Hooks, against_sb3, build, gap
 
 CPU_ENGINES = ["eager", "cpu_kernels", "rehearsal"]
 TENSORS = {
@@ -115,3 +115,23 @@ def test_weights_that_are_views_of_a_vector_stay_so():
     ours, theirs = against_sb3({"engine": "cpu_kernels", "batch_values": False}, prepare=flatten, callback=shrink)
     assert gap(ours, theirs) < 1e-5
     assert torch.allclose(*vectors, atol=1e-5)
+
+
+@pytest.mark.parametrize("move_them", [lambda policy: None, lambda policy: policy.share_memory()])
+def test_two_parameters_on_one_storage_take_both_steps(move_them):
+    def tie(model):
+        networks = model.policy.mlp_extractor
+        networks.value_net[0].weight.data = networks.policy_net[0].weight.data
+        move_them(model.policy)
+
+    assert gap(*against_sb3(prepare=tie)) < 1e-5
+
+
+@pytest.mark.parametrize("engine", ["auto", *GRAPHS])
+def test_a_weight_that_is_transposed_where_it_lies_is_followed(engine):
+    def transpose(hooks):
+        if hooks.n_calls == 20:
+            weight = hooks.model.policy.mlp_extractor.policy_net[2].weight
+            weight.data = weight.data.t()
+
+    assert gap(*against_sb3({"engine": engine}, callback=lambda: Hooks(transpose))) < 1e-5

@@ -21,6 +21,7 @@ from tests.core.test_catalog import write
 from tests.helpers import ROOT, gap
 from tests.lab.helpers import QUICK, lab
 from tests.lab.test_compare import arms
+from tests.lab.test_mishaps import at_step_40
 from tests.storage.test_run_folder import config
 
 RELEASED_SWEEP = (
@@ -41,6 +42,18 @@ LAYOUTS = {
     "beside": ("from my_losses import loss", False, {}, "ideas/my_losses.py"),
     "in a method": ("from my_losses import loss", True, {}, "ideas/my_losses.py"),
     "working directory": ("from my_losses import loss", False, {}, "my_losses.py"),
+    "star": (
+        "from my_tools import *; loss = deep.loss",
+        False,
+        {"my_tools/__init__.py": "__all__ = ['deep']"},
+        "my_tools/deep.py",
+    ),
+    "computed": (
+        "import importlib; loss = importlib.import_module(f'my_tools.{str(1)}st').loss",
+        True,
+        {"my_tools/__init__.py": ""},
+        "my_tools/1st.py",
+    ),
     "deeper": (
         "from my_tools.outer import loss",
         False,
@@ -132,6 +145,27 @@ def test_a_module_that_a_variant_imports_is_part_of_it(here, layout, capsys):
 
     shutil.rmtree(here / "ideas")
     assert lab("resume --total-timesteps 96", run) == 0  # from its copies
+
+
+def test_a_sweep_starts_no_run_after_its_variant_was_edited(here, capsys):
+    edit = "open('my_losses.py', 'a').write('WEIGHT = 2\\n')"
+    write(here / "my_losses.py", LOSS.format(weight=1))
+    write(here / "mine.py", IMPORTING.format(statement="from my_losses import loss", lazily=""))
+    assert lab(f"sweep {QUICK} --variant mine.py --seeds 2 {at_step_40(here, edit)}") == 1
+    assert "my_losses.py changed after the sweep began" in capsys.readouterr().out
+    assert [path.parent.name for path in here.rglob("model.zip")] == ["seed-0"]
+
+
+@pytest.mark.parametrize("n_older", [0, 1, 2])
+def test_compare_names_an_arm_whose_older_runs_did_not_train_its_layers(here, n_older, capsys):
+    shutil.copy(ROOT / "tests/fixtures/sweep-format-1/layer_norm.py", here)
+    with pytest.warns(UserWarning, match="loads only with that variant"):
+        assert lab(f"sweep {QUICK} --net-arch 4 --variant layer_norm.py --seeds 2 --eval-episodes 1") == 0
+    for run in sorted(here.glob("runs/*/*/seed-?"))[:n_older]:
+        older = {name: value for name, value in config(run).items() if name != "variant_imports"}
+        (run / "config.json").write_text(json.dumps(older))
+    assert lab("compare") == 0
+    assert ("did not train the layers" in capsys.readouterr().out) == (n_older == 1)
 
 
 def test_two_variants_each_get_the_module_beside_them(here):

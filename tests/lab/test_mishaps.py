@@ -12,6 +12,7 @@ from unittest.mock import Mock
 import gymnasium
 import pytest
 import torch
+from stable_baselines3.common.vec_env import VecNormalize
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import ppo_lab
@@ -20,6 +21,7 @@ from ppo_lab.lab import running
 from ppo_lab.lab.signals import stopping_on_signals
 from ppo_lab.lab.sweeping import local
 from ppo_lab.storage.checkpoints import checkpoints_of
+from ppo_lab.storage.config import FolderInUse
 from tests.core.test_catalog import write
 from tests.helpers import SMALL, Hooks, build, gap
 from tests.lab.helpers import QUICK, lab
@@ -79,6 +81,31 @@ def test_a_run_whose_folder_is_moved_is_saved_and_says_where(here, statement, pl
     assert [path.parent for path in here.rglob("model.zip")] == [here / place]
     assert config(here / place)["status"] == "finished"
     assert lab(f"resume {place} --total-timesteps 96") == 0
+
+
+@pytest.mark.parametrize("file", ["step-000000000000032.zip", "config.json", "model.zip", "vecnormalize.pkl"])
+def test_a_folder_may_be_renamed_while_a_file_is_written(here, file, monkeypatch):
+    def renaming(descriptor, fsync=os.fsync):
+        fsync(descriptor)
+        if model.num_timesteps and any(here.glob(f"before/**/.{file}.*")):
+            os.rename("before", "after")
+
+    monkeypatch.setattr(os, "fsync", renaming)
+    model = build(wrap=VecNormalize)
+    model.learn(64, run_dir="before", checkpoint_steps=32)
+    assert (os.listdir(here), config(here / "after")["status"]) == (["after"], "finished")
+    assert any(here.glob(f"after/**/{file}"))
+
+
+def test_a_folder_that_was_deleted_is_locked_again(tmp_path):
+    def delete_then_resume(hooks):
+        if hooks.num_timesteps == 40:
+            shutil.rmtree(tmp_path / "run")
+        if hooks.num_timesteps == 80:
+            ppo_lab.PPO.resume(tmp_path / "run", env=build().env, callback=[])
+
+    with pytest.raises(FolderInUse):
+        build().learn(96, Hooks(delete_then_resume), run_dir=tmp_path / "run", checkpoint_steps=32)
 
 
 def test_a_failed_checkpoint_does_not_cost_the_model(tmp_path):

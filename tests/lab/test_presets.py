@@ -206,3 +206,10 @@ def test_a_preset_in_a_national_encoding_is_read_with_a_warning(here, encoding, 
     (here / "saved.yml").write_bytes(f"# {text}\ndefault:\n  env_kwargs:\n    title: {text}\n".encode(encoding))
     with pytest.warns(UserWarning, match=r"saved\.yml was read as \w+.* Save it as UTF-8"):
         assert plan("--env CartPole-v1 --preset saved.yml").settings["env_kwargs"] == {"title": text}
+
+
+def test_tuned_says_which_entries_it_has(here, capsys):
+    assert lab("train --env CartPole-v0 --preset tuned") == 2
+    said = capsys.readouterr().err
+    assert "entry in the preset tuned" in said
+    assert "CartPole-v1" in said

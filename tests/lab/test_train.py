@@ -54,9 +54,9 @@ def test_the_command_line_trains_what_the_class_does(here, capsys):
 
 def test_the_name_is_the_variant_and_the_changed_flags(here):
     def folder(line):
-        return read_plan(["--env", "ALE/Pong-v5", *line.split()], "test").with_free_seed().folder.as_posix()
+        return read_plan(["--env", "ALE/Pong-v5", *line.split()], "test").folder.as_posix()
 
-    assert folder("--gamma 0.99 --n-steps 2048") == "runs/ALE-Pong-v5/ppo/seed-0"
+    assert folder("--gamma 0.99 --n-steps 2048 --seed 0") == "runs/ALE-Pong-v5/ppo/seed-0"
     line = "--variant spo+ppo_split_optim --no-batch-values --critic-learning-rate lin_1e-3 --max_mult 2 --seed 4"
     name = "spo+ppo_split_optim,no_batch_values,critic_learning_rate=lin_1e-3,max_mult=2"
     assert folder(line) == f"runs/ALE-Pong-v5/{name}/seed-4"

@@ -14,7 +14,7 @@ from torch import nn
 import ppo_lab
 from ppo_lab.storage.model_file import read_extras
 from tests.core.test_catalog import write
-from tests.helpers import GRAPHS, ROOT, build, device_of, gap
+from tests.helpers import ENGINES, GRAPHS, ROOT, against_eager, build, device_of, gap
 from tests.lab.helpers import QUICK, lab
 from tests.storage.test_run_folder import config
 
@@ -25,6 +25,11 @@ OBSERVATIONS = np.random.default_rng(0).uniform(-1, 1, (9, 3)).astype(np.float32
 def replace_extractors(policy):
     policy.features_extractor = nn.Sequential(nn.Flatten(), nn.Linear(3, 3))
     policy.pi_features_extractor = policy.vf_features_extractor = policy.features_extractor
+
+
+def two_groups(policy):
+    first, *others = policy.parameters()
+    policy.optimizer = torch.optim.Adam([{"params": [first]}, {"params": others}], lr=1e-3)
 
 
 OF_THE_ACTOR = {
@@ -40,6 +45,8 @@ BESIDE_THE_ACTOR = {
     "critic": lambda policy: policy.mlp_extractor.value_net.insert(1, nn.LayerNorm(64)),
     "head": lambda policy: setattr(policy, "auxiliary", nn.Linear(64, 1)),
     "same_layer": lambda policy: setattr(policy, "action_net", nn.Linear(64, 2)),
+    "tied": lambda policy: setattr(policy.mlp_extractor, "value_net", policy.mlp_extractor.policy_net),
+    "groups": two_groups,
     "weights": lambda policy: nn.init.normal_(policy.action_net.weight),
 }
 CHANGES = OF_THE_ACTOR | BESIDE_THE_ACTOR
@@ -157,3 +164,29 @@ def test_a_released_file_whose_optimizer_lacks_the_layer_keeps_its_moments(name)
     assert steps == [3, 3, 3, *[5 if read_extras(path).options["keep"] else 1] * 2]
     with pytest.warns(UserWarning, match="does not say"), pytest.raises(ValueError, match="pass it again"):
         ppo_lab.PPO.load(path)
+
+
+SPLIT_HEADS = {"variant": f"{FIXTURE}/heads.py+ppo_split_optim", "variant_kwargs": {"critic_n_epochs": 3}}
+
+
+def steps_taken(model):
+    [variant, *_] = model._recipe.parts
+    return [
+        [int(each.state[parameter]["step"]) for each in model._all_optimizers() if each.state.get(parameter)]
+        for parameter in (variant.of_actor, variant.of_critic, variant.head.weight, model.policy.value_net.weight)
+    ]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_what_only_the_value_loss_uses_is_trained_with_the_critic(engine, here):
+    ours, eager = against_eager(engine, steps=32, **SPLIT_HEADS)
+    assert steps_taken(ours) == [[4], [6], [6], [6]]  # two minibatches, in two epochs and in three
+    assert gap(ours, eager) < 1e-5
+    ours.save("m")
+    assert steps_taken(ppo_lab.PPO.load("m", build().env, **SPLIT_HEADS).learn(32)) == [[8], [12], [12], [12]]
+
+
+def test_a_released_file_that_lists_such_a_head_with_the_actor_keeps_its_moments():
+    """It had one update, which did not train the critic's additions."""
+    model = ppo_lab.PPO.load(FIXTURE / "heads-split.zip", ppo_lab.make_env("CartPole-v1"), "cpu", **SPLIT_HEADS)
+    assert steps_taken(model.learn(32)) == [[8], [6], [6], [12]]

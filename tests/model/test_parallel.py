@@ -56,7 +56,7 @@ def test_nccl_is_used_only_if_each_rank_has_its_own_gpu(other_ranks_gpu, via_hos
         monkeypatch.setenv(name, value)
     cuda = Mock(**{"device_count.return_value": 1, "get_device_properties.return_value.uuid": "mine"})
     distributed = Mock(**{"is_initialized.return_value": False, "get_world_size.return_value": 2})
-    distributed.all_gather_object = lambda values, _: values.__setitem__(0, other_ranks_gpu)
+    distributed.all_gather_object = lambda values, *_: values.__setitem__(0, other_ranks_gpu)
     monkeypatch.setattr("ppo_lab.core.ranks.torch", Mock(cuda=cuda))
     monkeypatch.setattr("ppo_lab.core.ranks.distributed", distributed)
     assert ranks.__wrapped__().via_host == via_host

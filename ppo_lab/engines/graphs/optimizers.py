@@ -17,10 +17,23 @@ _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 
 def can_capture(optimizer: Optimizer) -> bool:
     """Torch has fused steps, which read their rate on the device, for these alone."""
+    if not _state_lies_like_parameters(optimizer):
+        return False
     if is_plain(optimizer, _ADAMS):
         return True
     # With dampening, SGD's first step differs from one that starts with zero momentum.
     return is_plain(optimizer, [torch.optim.SGD]) and not any(group["dampening"] for group in optimizer.param_groups)
+
+
+def _state_lies_like_parameters(optimizer: Optimizer) -> bool:
+    """A fused step pairs a weight with its moments by their places in memory, which a transposed weight changes."""
+    return all(
+        moment.stride() == parameter.stride()
+        for parameter, state in optimizer.state.items()
+        if isinstance(parameter, Tensor) and isinstance(state, dict)
+        for moment in state.values()
+        if type(moment) is Tensor and moment.ndim > 1 and not (moment.is_contiguous() and parameter.is_contiguous())
+    )
 
 
 def fingerprint(optimizer: Optimizer) -> list[Any]:

@@ -22,14 +22,14 @@ from ppo_lab.engines.graphs.audit import Work, audit
 from ppo_lab.engines.graphs.gradient import CapturableStepper
 from ppo_lab.engines.graphs.graph import Graph
 from ppo_lab.engines.graphs.shelf import Shelf
-from ppo_lab.engines.optimizer_state import require_coverage
+from ppo_lab.engines.optimizer_state import require_cleared_gradients
 
 
 class GraphStepper:
     """Serves a phase from update to update, for as long as `fits` holds."""
 
     def __init__(self, job: Job, shelf: Shelf, recipe: Recipe, micro_batch_size: int | None) -> None:
-        require_coverage(job)
+        require_cleared_gradients(job)
         self._shelf = shelf
         self._recipe = recipe
         self._eager = CapturableStepper(job, shelf.networks, recipe, micro_batch_size)

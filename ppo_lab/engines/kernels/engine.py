@@ -22,7 +22,7 @@ from ppo_lab.engines.kernels.layout import encoder_for, read_layers
 from ppo_lab.engines.kernels.memory import Mirror
 from ppo_lab.engines.kernels.stack import BLOCK_ROWS, Head, Passes, Stack
 from ppo_lab.engines.kernels.stepper import KernelStepper, Mlp
-from ppo_lab.engines.optimizer_state import require_coverage
+from ppo_lab.engines.optimizer_state import require_cleared_gradients
 
 
 class KernelEngine:
@@ -95,7 +95,7 @@ class KernelEngine:
 
     def stepper(self, job: Job) -> KernelStepper:
         mlp = self._mlp
-        require_coverage(job)
+        require_cleared_gradients(job)
         phase = job.phase
         shape = (
             phase.terms,

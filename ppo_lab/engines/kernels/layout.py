@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +43,9 @@ def read_layers(networks: Networks) -> tuple[list[Layer], list[Layer]]:
     for parameter in policy.parameters():
         if parameter.dtype != torch.float32 or not parameter.is_contiguous():
             raise Unsuited("the CPU kernels need contiguous float32 parameters")
+    spans = sorted((each.data_ptr(), each.nbytes) for each in policy.parameters() if each.numel())
+    if any(start + size > following for (start, size), (following, _) in pairwise(spans)):
+        raise Unsuited("two of the policy's parameters share memory")
     _check_widths(actor, policy.features_dim, None)
     _check_widths(critic, policy.features_dim, 1)
     return actor, critic

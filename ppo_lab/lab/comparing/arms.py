@@ -106,6 +106,7 @@ def group(runs: Sequence[Run]) -> tuple[dict[str, list[Arm]], list[str]]:
             arm.name += f" ({arm.hash[:6]})" if names[arm.name] > 1 else ""
         each.sort(key=lambda arm: arm.name)
         _require_same_budget(env, each)
+        notes += [note for arm in each if (note := _note_on_corrections(arm))]
         if sharing := [arm.name for arm in each if _shares_seeds(arm.runs)]:
             notes.append(
                 f"Not independent: on {env}, runs of {'; '.join(sharing)} share seeds of weights or environments, "
@@ -154,6 +155,21 @@ def _arm_hashes(runs: Sequence[Run]) -> tuple[dict[Path, str], list[str]]:
         if imports[folder]:
             notes.append(f"Assumed the same: {folder} has no copy of the modules that its variant imports.")
     return {folder: digest({}, [base, *imports.get(folder, ())]) for folder, base in bases.items()}, notes
+
+
+def _note_on_corrections(arm: Arm) -> str | None:
+    """Runs from before `variant_imports` was recorded had two faults that change returns."""
+    older = [run for run in arm.runs if "variant_imports" not in run.config]
+    if not 0 < len(older) < len(arm.runs):
+        return None
+    sources = stored_sources(older[0].folder, older[0].config)
+    if older[0].config["settings"].get("atari") not in (None, False):
+        fault = "evaluated Atari games without pressing FIRE after a lost life"
+    elif sources is not None and any("def setup(" in text for text in sources.variants.values()):
+        fault = "did not train the layers that a variant's setup adds to the policy"
+    else:
+        return None
+    return f"Mixed releases: {len(older)} of the runs of {arm.name} are from a PPO Lab that {fault}."
 
 
 def _shares_seeds(runs: Sequence[Run]) -> bool:

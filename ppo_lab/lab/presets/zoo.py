@@ -44,7 +44,7 @@ def preset_values(preset: str, env: str, options: Mapping[str, Flag], foreign: C
     if not isinstance(document, Table) or not document:
         raise UsageError(f"The preset {path} must map environment ids to their settings.")
     if (name := _entry_name(document, env)) is None:
-        if _ALLOWED.intersection(document) or "n_timesteps" in document:
+        if any(key in {*_ALLOWED, "n_timesteps"} and not isinstance(value, Table) for key, value in document.items()):
             raise UsageError(f"The settings in {path} must stand, indented, under '{env}:' or 'default:'.")
         raise unknown(f"entry in the preset {preset}:", env, map(str, document))
     entry = document[name]

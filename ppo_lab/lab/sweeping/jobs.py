@@ -14,6 +14,7 @@ from ppo_lab.lab.plan import Plan, make_plan
 from ppo_lab.lab.progress import repeating
 from ppo_lab.lab.train import options_for
 from ppo_lab.storage.config import FolderInUse, FolderTaken, is_unused
+from ppo_lab.storage.sources import Sources
 
 BUSY = "Another process is training it."
 _REPORT_SECONDS = 0.5
@@ -28,6 +29,8 @@ class Job:
     total: int
     picked_seed: bool
     """Whether the sweep chose the seed, and not the user."""
+    sources: Sources
+    """The variant's code when the sweep began."""
 
     def plan(self) -> Plan:
         return replace(make_plan(self.given, self.variant, options_for(self.variant)), picked_seed=self.picked_seed)
@@ -57,6 +60,8 @@ def carry_out(job: Job, threads: int, report: Callable[[int], None]) -> str | No
     torch.set_num_threads(min(threads, torch.get_num_threads()))  # which follows OMP_NUM_THREADS
     try:
         plan = job.plan()
+        if changed := job.sources.changed_files(plan.sources):
+            return f"{', '.join(changed)} changed after the sweep began, so this run would belong to another arm."
         if is_unused(job.folder):
             train(plan, reporting)
         elif not plan.is_finished_in(job.folder):
