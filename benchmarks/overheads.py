@@ -75,7 +75,7 @@ def guarding(workload: str, steps: int) -> float:
     seen, earned = model._last_obs, model.rollout_buffer.rewards
 
     def update() -> None:
-        with model._guarding_normalizer(), model._guarding_weights():
+        with model._guarding_rollout(), model._guarding_weights():
             looks_finite(earned)
 
     step = median(repeat("looks_finite(seen)", number=1000, globals=locals())) / 1000
