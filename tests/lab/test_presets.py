@@ -43,7 +43,7 @@ TUNED = read_document(ROOT / "ppo_lab/lab/presets/tuned.yml")
 
 
 def plan(line):
-    return read_plan(line.split(), "test").with_free_seed()
+    return read_plan(["--seed", "0", *line.split()], "test")
 
 
 def test_an_entry_becomes_settings_and_flags_win(here):
