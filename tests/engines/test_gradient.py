@@ -48,7 +48,8 @@ def test_the_written_out_gradient_equals_autograds(case, variant, terms, coeffic
     model = trained(case, variant)
     networks = model._engines().networks
     updater = model._updater(networks, 0.2, None)
-    job = updater.job(replace(updater.phases()[0], terms=terms), model.rollout_buffer.samples(None))
+    samples = model.rollout_buffer.samples(None)
+    job = updater.job(replace(updater.phases(lambda: samples)[0], terms=terms), samples)
     parts = replace(job, coefficients=coefficients), networks, model._recipe, micro_batch_size
     plain, short, indices = TorchStepper(*parts), CapturableStepper(*parts), torch.arange(size)
     expected = plain.gradient(indices), plain.grads()

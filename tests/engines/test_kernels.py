@@ -44,10 +44,10 @@ def test_gradients_equal_autograds(case, actor, critic, activation, size, clip_r
     for parameter in model.policy.parameters():  # far enough from the rollout's weights that clips bite
         parameter.data.add_(0.1 * torch.randn_like(parameter))
     team = model._engines()
-    updater = model._updater(team.networks, 0.2, clip_range_vf)
+    updater, samples = model._updater(team.networks, 0.2, clip_range_vf), model.rollout_buffer.samples(None)
     job = updater.job(
-        replace(updater.phases()[0], batch_size=size),
-        replace(model.rollout_buffer.samples(None), capacity=size, ragged=True),
+        replace(updater.phases(lambda: samples)[0], batch_size=size),
+        replace(samples, capacity=size, ragged=True),
     )
     indices, found = np.random.randint(32, size=size), []
     for engine in (team._eager, team):
