@@ -15,7 +15,7 @@ from ppo_lab.lab.cli import run
 
 RUNS = ROOT / "runs" / "studies"
 # Episodes of Pendulum last 200 steps, and Acrobot's fall from 500 to about 90 as it learns.
-SHARED = "--backend tensor --n-envs 16 --normalize --learning-rate 1e-3 --batch-size 256 --total-timesteps 160000"
+SHARED = "--backend tensor --n-envs 16 --learning-rate 1e-3 --batch-size 256 --total-timesteps 160000"
 PENDULUM = f"--env Pendulum-v1 {SHARED} --eval-episodes 50 --gamma 0.95"
 ACROBOT = f"--env Acrobot-v1 {SHARED} --eval-episodes 50 --n-epochs 4"
 VARIANTS = ("spo", "ppo_split_optim", "ppo_adaptive_lr", "ppo_dual_clip", "ppo_kl_penalty")
@@ -52,7 +52,7 @@ def max_mult() -> None:
     rows = []
     for task, n_steps, mult in ((PENDULUM, 64, 4), (PENDULUM, 256, 2), (ACROBOT, 64, 4), (ACROBOT, 512, 2)):
         for gae_lambda in (0.95, 1):
-            line, env = f"{task} --n-steps {n_steps} --gae-lambda {gae_lambda}", task.split()[1]
+            line, env = f"{task} --normalize --n-steps {n_steps} --gae-lambda {gae_lambda}", task.split()[1]
             found = compared(
                 f"max_mult/{env}-{n_steps}-{gae_lambda}", line, f"{line} --max-mult {mult} --tail train drop pause"
             )
@@ -76,8 +76,8 @@ def split() -> None:
 
 
 def variants() -> None:
-    lines = [f"{task} --n-steps 128 --seeds 10 --variant ppo {' '.join(VARIANTS)}" for task in (PENDULUM, ACROBOT)]
-    found = compared("variants", *lines)
+    same = f"--normalize --n-steps 128 --seeds 10 --variant ppo {' '.join(VARIANTS)}"
+    found = compared("variants", *(f"{task} {same}" for task in (PENDULUM, ACROBOT)))
     plain = {row["env"]: cells(row)[0] for row in found if row["setting.variant"] == "ppo"}
     for name in VARIANTS:
         rows = [(row["env"], plain[row["env"]], *cells(row)[::2]) for row in found if row["setting.variant"] == name]
