@@ -1,4 +1,6 @@
 import inspect
+import runpy
+import sys
 
 import pytest
 from hypothesis import given
@@ -157,8 +159,9 @@ def test_any_expression_is_read_or_refused(text):
 
 
 @pytest.mark.parametrize("script", sorted((ROOT / "variants").glob("[!_]*.py")), ids=lambda path: path.stem)
-def test_each_variant_runs_as_a_script_and_loads_by_name(here, script):
-    python(script, *QUICK.split(), "--name", "a")
+def test_each_variant_runs_as_a_script_and_loads_by_name(here, monkeypatch, script):
+    monkeypatch.setattr(sys, "argv", [str(script), *QUICK.split(), "--name", "a"])
+    runpy.run_path(str(script), run_name="__main__")
     model = ppo_lab.PPO.load("runs/CartPole-v1/a/seed-0/model.zip", ppo_lab.make_env("CartPole-v1"))
     assert model.learn(32).variant == script.stem
 
