@@ -59,6 +59,9 @@ class Stepper(Protocol):
     def apply(self) -> None:
         """Clip that gradient and step the optimizers."""
 
+    def finish(self) -> None:
+        """End the job. Other code may read the weights and the optimizers' state only after this."""
+
 
 class Engine(Protocol):
     name: str

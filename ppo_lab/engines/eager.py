@@ -137,6 +137,9 @@ class TorchStepper:
         for optimizer in self.job.optimizers:
             optimizer.step()
 
+    def finish(self) -> None:
+        """Each step has already written to the tensors themselves."""
+
     def clip(self) -> None:
         for group in self._clip_groups:
             maths.clip_gradients([p.grad for p in group if p.grad is not None], self._max_grad_norm)

@@ -85,6 +85,9 @@ class GraphStepper:
         assert self._bound is not None
         self._bound.apply()
 
+    def finish(self) -> None:
+        """Each step has already written to the tensors themselves."""
+
     def _gradient_work(self, indices: Tensor) -> Work:
         def gradient() -> list[Tensor]:
             return [self._eager.gradient(indices), *self._eager.grads()]

@@ -59,22 +59,23 @@ class CompiledAdam:
     def __init__(self, rows: list[list[Tensor]], settings: list[list[float]]) -> None:
         """A row holds a parameter, its gradient in the kernels' own memory, its two moments and its count of steps."""
         parameters, self._grads = [row[0] for row in rows], [row[1] for row in rows]
-        self._weights = Mirror(parameters)
-        self._states = Mirror([state for row in rows for state in row[2:]], ignore_views=True)
-        grads, states = list(map(Tensor.data_ptr, self._grads)), np.reshape(self._states.addresses, (-1, 3))
-        self._addresses = np.column_stack([self._weights.addresses, grads, states, list(map(Tensor.numel, parameters))])
+        weights, states = Mirror(parameters), Mirror([state for row in rows for state in row[2:]], ignore_views=True)
+        self.mirrors = (weights, states)
+        grads, sizes = list(map(Tensor.data_ptr, self._grads)), list(map(Tensor.numel, parameters))
+        self._addresses = np.column_stack([weights.addresses, grads, np.reshape(states.addresses, (-1, 3)), sizes])
         self._settings = np.array(settings, np.float64)
         ends = self._addresses[:, 5].cumsum()
         self._middle = 1 + int(np.abs(ends - ends[-1] / 2).argmin()) if ends[-1] >= _WORTH_SHARING else 0
 
     def step(self) -> None:
-        self._weights.copy_in()
-        self._states.copy_in()
-        self._step_arrays()
-        self._weights.copy_out()
-        self._states.copy_out()
+        for mirror in self.mirrors:
+            mirror.copy_in()
+        self.step_arrays()
+        for mirror in self.mirrors:
+            mirror.copy_out()
 
-    def _step_arrays(self) -> None:
+    def step_arrays(self) -> None:
+        """The step alone. A tensor that has moved out of its array is behind until its mirror copies out."""
         if self._middle == 0 or torch.get_num_threads() == 1:
             return _step(self._addresses, self._settings)
         second_half = self._addresses[self._middle :], self._settings[self._middle :]

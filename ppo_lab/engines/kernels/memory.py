@@ -39,6 +39,10 @@ class Mirror:
             rows = zip(self._tensors, self.arrays, found, self.addresses, strict=True)
             self._elsewhere = [(tensor, torch.from_numpy(array)) for tensor, array, now, own in rows if now != own]
 
+    def in_place(self) -> bool:
+        """Whether each tensor lay in its array when `follow_moves` last looked."""
+        return not self._elsewhere
+
     def copy_in(self) -> None:
         """Call before the kernels read."""
         for tensor, array in self._elsewhere:

@@ -71,6 +71,10 @@ class KernelStepper:
         self.needed = tuple(stack for stack, needed in zip(groups[2], wanted, strict=True) if needed)
         self._d_log_std = self._grads.get(mlp.head.log_std, torch.zeros_like(mlp.head.log_std)).numpy()
         self._knobs = Knobs(networks.device)
+        self._weights = [part.weights for part in (self.actor, self.critic, mlp.head)]
+        # Looking for tensors that have moved costs a sixth of a small step. While only kernels use the weights, these
+        # optimizers step their arrays alone, and `finish` looks once.
+        self._on_arrays: list[adam.CompiledAdam] = []
 
     def start(self, job: Job) -> None:
         """Take up a job of the shape that this stepper was made for."""
@@ -86,8 +90,9 @@ class KernelStepper:
         return np.asarray(indices)
 
     def gradient(self, indices: np.ndarray) -> np.ndarray:
-        for part in (self.actor, self.critic, self.mlp.head):
-            part.weights.follow_moves()
+        if not self._on_arrays:
+            for mirror in self._weights:
+                mirror.follow_moves()
         self._flat.fill(0)
         self._reached: set[Any] = set()  # stacks, and parameters that autograd reached by itself
         self._logged: dict[int, float] = {}
@@ -109,12 +114,22 @@ class KernelStepper:
     def apply(self) -> None:
         if self._reached != self._bound_to:
             self._bind()
-        elif not all(isinstance(optimizer, adam.CompiledAdam) for optimizer in self._optimizers):
+        elif not self._all_compiled:
             self._hand_out_grads()
         for part in self._clipped:
             adam.clip(part, float(self._job.phase.max_grad_norm))
-        for optimizer in self._optimizers:
-            optimizer.step()
+        if self._on_arrays:
+            for compiled in self._on_arrays:
+                compiled.step_arrays()
+        else:
+            for optimizer in self._optimizers:
+                optimizer.step()
+
+    def finish(self) -> None:
+        for optimizer in self._on_arrays:
+            for mirror in optimizer.mirrors:
+                mirror.copy_out()
+        self._on_arrays = []
 
     @cached_property
     def old_actor(self) -> Passes:
@@ -191,6 +206,13 @@ class KernelStepper:
         self._hand_out_grads()
         self._optimizers = [adam.compile_optimizer(optimizer, self._stepped) for optimizer in self._job.optimizers]
         self._bound_to = self._reached
+        compiled = [optimizer for optimizer in self._optimizers if isinstance(optimizer, adam.CompiledAdam)]
+        self._all_compiled = len(compiled) == len(self._optimizers)
+        if self._all_compiled and not self._custom:
+            for mirror in self._weights:
+                mirror.follow_moves()
+            mirrors = [*self._weights, *(mirror for optimizer in compiled for mirror in optimizer.mirrors)]
+            self._on_arrays = compiled if all(mirror.in_place() for mirror in mirrors) else []
 
     def _hand_out_grads(self) -> None:
         """Each `grad` is a new tensor over the kernels' memory, so that sharing it moves nothing that they use."""
