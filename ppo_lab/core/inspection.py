@@ -1,6 +1,7 @@
 """How much of a policy is as SB3 and torch made it."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from inspect import isfunction, signature, unwrap
 from typing import Any
 
@@ -65,9 +66,15 @@ def patched_method(instance: object, only: Iterable[str] | None = None) -> str |
 def _patched_on_class(kind: type, only: Iterable[str] | None) -> str | None:
     for base in filter(_from_library, kind.__mro__):
         for name, value in _members(base, only):
-            if isfunction(value) and _is_users(unwrap(value, stop=_is_users)):  # either may wrap the other
+            if isfunction(value) and _is_patch(value):
                 return name
     return None
+
+
+@lru_cache(maxsize=4096)
+def _is_patch(function: Callable[..., Any]) -> bool:
+    """The user's function may wrap the library's, or be wrapped by one of its decorators."""
+    return _is_users(unwrap(function, stop=_is_users))
 
 
 def _members(owner: object, only: Iterable[str] | None) -> Iterable[tuple[str, object]]:

@@ -10,7 +10,8 @@ import torch.multiprocessing
 from torch import nn
 
 import ppo_lab
-from tests.helpers import GRAPHS, SMALL, Hooks, against_sb3, build, gap
+from ppo_lab.engines.kernels.stepper import KernelStepper
+from tests.helpers import GRAPHS, SMALL, Hooks, against_sb3, build, gap, weights
 
 CPU_ENGINES = ["eager", "cpu_kernels", "rehearsal"]
 TENSORS = {
@@ -51,6 +52,22 @@ def test_tensors_that_move_between_two_epochs_train_on(which, optimizer, engine,
     assert kept
     for ours, theirs in zip(TENSORS["moments"](model), TENSORS["moments"](expected), strict=True):
         assert torch.allclose(ours, theirs, atol=1e-4)
+
+
+def test_after_epoch_sees_every_step_of_weights_that_moved_during_the_epoch(monkeypatch):
+    seen, kept = [], []
+
+    class Looking(ppo_lab.Variant):
+        def after_epoch(self, phase, stats):
+            seen.append(weights(model))
+
+    model = build(engine="eager", variant=Looking)
+    model.learn(32)
+    epochs, model = len(seen), build(engine="cpu_kernels", variant=Looking)
+    during(KernelStepper, "apply", [1], lambda: move(TENSORS["weights"](model), kept), monkeypatch)
+    model.learn(32)
+    assert kept
+    assert torch.allclose(torch.stack(seen[:epochs]), torch.stack(seen[epochs:]), atol=1e-5)
 
 
 @pytest.mark.parametrize("engine", CPU_ENGINES)

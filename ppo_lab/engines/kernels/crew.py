@@ -106,9 +106,9 @@ class Crew:
 
     def run(self, kind: int, networks: np.ndarray, inputs: np.ndarray, lanes: int, weights: int) -> None:
         """`weights` is how many the networks have together."""
-        if weights * len(inputs) >= _WORTH_SHARING:
+        if weights * len(inputs) >= _WORTH_SHARING and (threads := torch.get_num_threads()) > 1:
             self._helpers = [helper for helper in self._helpers if not helper.done()]
             with suppress(RuntimeError):  # no thread can be started, as when the interpreter is exiting
-                for _ in range(min(torch.get_num_threads(), len(networks) * lanes) - 1 - len(self._helpers)):
+                for _ in range(min(threads, len(networks) * lanes) - 1 - len(self._helpers)):
                     self._helpers.append(beside(_help, self._board))
         _run(self._board, kind, networks, inputs, lanes)

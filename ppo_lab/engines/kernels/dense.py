@@ -71,10 +71,10 @@ def backward(table: np.ndarray, n: int, inputs: int, work: int, d_outputs: int, 
         layer = table[index]
         depth, width = layer[INPUTS], layer[OUTPUTS]
         work -= 4 * n * depth
+        piece = _SMALL_PRODUCT // (depth * width)
+        piece = n if piece < 64 else piece // 64 * 64
         if layer[WEIGHT_GRAD]:
             source, grad = work if index else inputs, layer[WEIGHT_GRAD] + grad_offset
-            piece = _SMALL_PRODUCT // (depth * width)
-            piece = n if piece < 64 else piece // 64 * 64
             for first in range(0, n, piece):
                 a, b, count = source + 4 * first * depth, delta + 4 * first * width, min(piece, n - first)
                 sgemm(PLAIN, TRANSPOSED, depth, width, count, a, depth, b, width, 1.0, grad, depth)
@@ -85,7 +85,9 @@ def backward(table: np.ndarray, n: int, inputs: int, work: int, d_outputs: int, 
                     bias_grad[column] += rows[row, column]
         if index:
             target = scratch + index % 2 * 4 * n * widest
-            sgemm(PLAIN, PLAIN, depth, n, width, layer[WEIGHT], depth, delta, width, 0.0, target, depth)
+            for first in range(0, n, piece):
+                b, c, count = delta + 4 * first * width, target + 4 * first * depth, min(piece, n - first)
+                sgemm(PLAIN, PLAIN, depth, count, width, layer[WEIGHT], depth, b, width, 0.0, c, depth)
             lower, below = carray(floats(target), n * depth), carray(floats(work), n * depth)
             if table[index - 1, ACTIVATION] == TANH:
                 for i in range(len(lower)):

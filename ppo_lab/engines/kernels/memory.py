@@ -33,19 +33,15 @@ class Mirror:
 
     def follow_moves(self) -> None:
         """Find the tensors that do not lie in their arrays. One that has moved equals its array until it is written."""
-        self._elsewhere: list[tuple[Tensor, Tensor]] = []
+        self.elsewhere: list[tuple[Tensor, Tensor]] = []
         found = list(map(Tensor.data_ptr, self._tensors))
         if found != self.addresses:
             rows = zip(self._tensors, self.arrays, found, self.addresses, strict=True)
-            self._elsewhere = [(tensor, torch.from_numpy(array)) for tensor, array, now, own in rows if now != own]
-
-    def in_place(self) -> bool:
-        """Whether each tensor lay in its array when `follow_moves` last looked."""
-        return not self._elsewhere
+            self.elsewhere = [(tensor, torch.from_numpy(array)) for tensor, array, now, own in rows if now != own]
 
     def copy_in(self) -> None:
         """Call before the kernels read."""
-        for tensor, array in self._elsewhere:
+        for tensor, array in self.elsewhere:
             array.copy_(tensor.data)
 
     def copy_out(self) -> None:
@@ -56,7 +52,7 @@ class Mirror:
                 with lock:
                     pass
         self.follow_moves()
-        for tensor, array in self._elsewhere:
+        for tensor, array in self.elsewhere:
             tensor.data.copy_(array)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from itertools import pairwise
-from operator import is_
 
 import numpy as np
 import torch
@@ -82,20 +81,21 @@ class Passes:
         self._crew = crew
         self._stacks = stacks
         self._size = sum(stack.size for stack in stacks)
-        self._rooms: list[np.ndarray] = []
+        self._rows = -1
 
     def run(self, kind: int, inputs: np.ndarray, lanes: int) -> None:
         """A backward pass needs the lanes of its forward pass."""
-        n, depth = inputs.shape
+        (n, depth), rows = inputs.shape, 0
         for stack in self._stacks:
             if depth != stack.depth:
                 raise ValueError(f"An observation has {depth} features, and its space has {stack.depth}.")
             if n > stack.rows:
                 stack.make_room(n)
-            stack.weights.copy_in()
-        rooms = [stack.description for stack in self._stacks]
-        if not self._rooms or not all(map(is_, rooms, self._rooms)):
-            self._rooms, self._descriptions = rooms, np.array(rooms)
+            if stack.weights.elsewhere:
+                stack.weights.copy_in()
+            rows += stack.rows
+        if rows != self._rows:  # a stack has grown, here or in other passes, and has new addresses
+            self._rows, self._descriptions = rows, np.array([stack.description for stack in self._stacks])
         self._crew.run(kind, self._descriptions, inputs, lanes, self._size)
 
     def forward(self, inputs: np.ndarray) -> np.ndarray:
@@ -133,7 +133,8 @@ class Head:
         self._single = isinstance(dist, sb3.CategoricalDistribution)
 
     def log_std_array(self) -> np.ndarray:
-        self.weights.copy_in()
+        if self.weights.elsewhere:
+            self.weights.copy_in()
         return self._log_std_array
 
     def noise(self, n: int) -> tuple[np.ndarray, list[Callable[[], Tensor]]]:

@@ -212,7 +212,7 @@ class KernelStepper:
             for mirror in self._weights:
                 mirror.follow_moves()
             mirrors = [*self._weights, *(mirror for optimizer in compiled for mirror in optimizer.mirrors)]
-            self._on_arrays = compiled if all(mirror.in_place() for mirror in mirrors) else []
+            self._on_arrays = [] if any(mirror.elsewhere for mirror in mirrors) else compiled
 
     def _hand_out_grads(self) -> None:
         """Each `grad` is a new tensor over the kernels' memory, so that sharing it moves nothing that they use."""
