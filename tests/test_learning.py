@@ -33,12 +33,8 @@ def test_pendulum_learns(here):
 
 def test_a_cnn_trains_on_pong(here):
     pytest.importorskip("ale_py")
-    assert (
-        lab(
-            "train --env ALE/Pong-v5 --atari --frame-stack 4 --n-envs 2 --n-steps 32 --n-epochs 2 --total-timesteps 128"
-        )
-        == 0
-    )
+    short = "--n-envs 2 --n-steps 32 --n-epochs 2 --total-timesteps 128 --eval-episodes 0"
+    assert lab(f"train --env ALE/Pong-v5 --atari --frame-stack 4 {short}") == 0
     [path] = here.glob("runs/*/*/seed-0/model.zip")
     model = ppo_lab.PPO.load(path)
     assert weights(model).isfinite().all()

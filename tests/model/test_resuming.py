@@ -10,6 +10,7 @@ import weakref
 import zipfile
 from unittest import mock
 
+import gymnasium
 import pytest
 import torch
 from hypothesis import given
@@ -255,6 +256,13 @@ _JUNK = st.recursive(
 )
 
 
+@pytest.fixture
+def _short_episodes(monkeypatch):
+    """Evaluating the stored run takes most of a second with Pendulum's own 200 steps."""
+    monkeypatch.setattr(gymnasium.spec("Pendulum-v1"), "max_episode_steps", 5)
+
+
+@pytest.mark.usefixtures("_short_episodes")
 @pytest.mark.parametrize("name", ["config.json", "checkpoints/*.zip", "model.zip", "vecnormalize.pkl", "episodes.csv"])
 def test_damaged_files_never_give_a_traceback(here, name):
     @given(_DAMAGE)
@@ -270,6 +278,7 @@ def test_damaged_files_never_give_a_traceback(here, name):
     check()
 
 
+@pytest.mark.usefixtures("_short_episodes")
 def test_a_config_with_unfit_values_never_gives_a_traceback(here, monkeypatch):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     stored = config(FIXTURE)
