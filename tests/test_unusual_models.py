@@ -312,6 +312,18 @@ def test_an_infinite_observation_is_named_only_if_it_does_harm(made, engine, tmp
         assert weights(harmed).isfinite().all()
 
 
+class SecondStartsInfinite(RangeFinders):
+    def initial_state(self, n, generator):
+        return (torch.arange(n, device=generator.device) == 1).float()[:, None].repeat(1, 3)
+
+
+@pytest.mark.parametrize("engine", ["eager", *GRAPHS])
+def test_an_infinite_first_observation_is_named_before_a_normaliser_spreads_it(engine):
+    env = ppo_lab.make_env(SecondStartsInfinite, 2, backend="tensor", normalize=True)
+    with pytest.raises(TrainingError, match="observation of environment 1 has the value inf at step 0"):
+        with_extractor(ppo_lab.PPO, env, Clamping, engine=engine).learn(64)
+
+
 class BareFloats(gym.ObservationWrapper):
     def __init__(self, truncates, in_dict):
         super().__init__(Scripted(3, truncates))
