@@ -53,7 +53,8 @@ class TensorCollector:
         self._timesteps = [learner.num_timesteps]
         self._bootstrapped = 0
         valuer.more_truncations = self._truncations
-        check.step(learner._last_obs, None, learner.num_timesteps)  # a reset went through the normaliser on the host
+        # At a reset, VecNormalize turns one infinity into NaN for every replica. This checks its raw input too.
+        check.step(learner._last_obs, None, learner.num_timesteps)
         rig.start(learner._last_obs, learner._last_episode_starts)
 
     def step(self, active: np.ndarray | None) -> int:
