@@ -115,7 +115,7 @@ def run_tests(report: Report, rehearse: bool) -> None:
     report.write("\n## Tests\n")
     try:
         tests = gpu_tests.collect(
-            ROOT, ["tests/engines/test_recorder.py", "-m", "not gpu"] if rehearse else ["tests", "-m", "gpu"]
+            ROOT, ["tests/engines/graphs/test_tracer.py", "-m", "not gpu"] if rehearse else ["tests", "-m", "gpu"]
         )
     except RuntimeError as error:
         return report.fail("collecting the tests, which needs pytest and hypothesis", error)

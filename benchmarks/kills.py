@@ -22,7 +22,7 @@ TRAIN += f" --normalize --seed 0 --checkpoint-steps {INTERVAL} --device cpu"
 # Notes each update that has ended, and holds a save open long enough to be hit.
 WATCHED = """
 import os, sys, time, ppo_lab
-from ppo_lab.lab.cli import run
+from ppo_lab.cli.main import run
 train, fsync = ppo_lab.PPO.train, os.fsync
 ppo_lab.PPO.train = lambda self: (train(self), print("at", self.num_timesteps, flush=True))[0]
 os.fsync = lambda file: (time.sleep(0.01), fsync(file))[1]

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 import ppo_lab
 from benchmarks.common import publish, table
 from ppo_lab.engines.graphs import rehearsal
-from ppo_lab.engines.graphs.recorder import Recorder
+from ppo_lab.engines.graphs.tracer import OpTracer
 
 WAITS = ("a host sync", "a host tensor (made from")
 STEPS, BATCH = 32, 8
@@ -31,13 +31,13 @@ def count(fn: Callable[[], Any]) -> Counter[str]:
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             replay(steps)
 
-    recorder = Recorder(torch.device("cpu"), keep_steps=True)
+    tracer = OpTracer(torch.device("cpu"), keep_ops=True)
     waiting = mock.patch.object(rehearsal.Rehearsal, "wait", side_effect=lambda: counts.update(["waits"]))
     with mock.patch.object(rehearsal, "replay", one_launch), waiting:
-        recorder.run(fn)
+        tracer.run(fn)
     # Adam reads its step counts, which stay on the host.
-    waits = [hazard for hazard in recorder.hazards if hazard.startswith(WAITS) and "optimizer.py" not in hazard]
-    counts.update(launches=len(recorder.steps), waits=len(waits))
+    waits = [hazard for hazard in tracer.hazards if hazard.startswith(WAITS) and "optimizer.py" not in hazard]
+    counts.update(launches=len(tracer.ops), waits=len(waits))
     return counts
 
 

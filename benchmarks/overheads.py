@@ -36,7 +36,7 @@ def recording(workload: str, steps: int, rounds: int) -> list[str]:
     from scipy import stats
 
     import ppo_lab
-    from ppo_lab.lab.progress import showing_progress
+    from ppo_lab.cli.progress import showing_progress
 
     def seconds(recorded: bool, checkpoint_seconds: float | None) -> float:
         work = WORKLOADS[workload]
@@ -75,7 +75,8 @@ def guarding(workload: str, steps: int) -> float:
     seen, earned = model._last_obs, model.rollout_buffer.rewards
 
     def update() -> None:
-        with model._guarding_rollout(), model._guarding_weights():
+        trainer = model._trainer
+        with trainer.guard.guarding_rollout(model), trainer.guard.guarding_update(model, trainer.weights(model)):
             looks_finite(earned)
 
     step = median(repeat("looks_finite(seen)", number=1000, globals=locals())) / 1000

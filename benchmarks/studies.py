@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 
 from benchmarks.common import ROOT, publish, table
-from ppo_lab.lab.cli import run
+from ppo_lab.cli.main import run
 
 RUNS = ROOT / "runs" / "studies"
 # Episodes of Pendulum last 200 steps, and Acrobot's fall from 500 to about 90 as it learns.

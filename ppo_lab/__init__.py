@@ -2,29 +2,32 @@
 
 from typing import TYPE_CHECKING
 
-from ppo_lab.core.lazy import lazy_exports
+from ppo_lab import old_paths
+from ppo_lab.errors import Diverged, UsageError
+from ppo_lab.utils.imports import lazy_exports
 
 if TYPE_CHECKING:
     from ppo_lab.algorithm import PPO
-    from ppo_lab.core.batch import Batch
-    from ppo_lab.core.phase import Phase, Update
-    from ppo_lab.core.samples import Rollout
-    from ppo_lab.core.variant import Variant
+    from ppo_lab.cli.main import main
     from ppo_lab.envs.make import make_env
-    from ppo_lab.lab.cli import main
+    from ppo_lab.variant.batch import Batch, Rollout
+    from ppo_lab.variant.phase import Phase, Update
+    from ppo_lab.variant.variant import Variant
 
 __version__ = "0.1.0"
-__all__ = ["PPO", "Batch", "Phase", "Rollout", "Update", "Variant", "main", "make_env"]
+__all__ = ["PPO", "Batch", "Diverged", "Phase", "Rollout", "Update", "UsageError", "Variant", "main", "make_env"]
 
 __getattr__ = lazy_exports(
     __name__,
     PPO="algorithm",
-    Batch="core.batch",
-    Phase="core.phase",
-    Update="core.phase",
-    Rollout="core.samples",
-    Variant="core.variant",
+    Batch="variant.batch",
+    Rollout="variant.batch",
+    Phase="variant.phase",
+    Update="variant.phase",
+    Variant="variant.variant",
     make_env="envs.make",
-    main="lab.cli",
+    main="cli.main",
     envs="envs",
+    core="core",
 )
+old_paths.install()

@@ -1,6 +1,6 @@
 """`python -m ppo_lab` is the `ppo-lab` command."""
 
-from ppo_lab.lab.cli import run
+from ppo_lab.cli.main import run
 
 if __name__ == "__main__":
     run()

@@ -1,12 +1,17 @@
-"""The class, and its five stages: collect, values, advantages, update, log."""
+"""The `PPO` class: SB3's methods, our settings, and the training loop.
+
+One iteration collects a rollout, computes its values and advantages, updates the networks, and logs. `trainer.py` has
+the body of those stages.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from time import perf_counter
-from typing import Any, TypeVar
+import copy
+import os
+from collections.abc import Iterable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import stable_baselines3
@@ -17,42 +22,52 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from ppo_lab.core.catalog import VariantSpec
-from ppo_lab.core.errors import Diverged, UsageError, unknown
-from ppo_lab.core.inspection import arguments_of
-from ppo_lab.core.phase import MAIN
-from ppo_lab.core.ranks import ranks
-from ppo_lab.core.settings import SCHEDULES, as_number, check_settings
+from ppo_lab.distributed import ranks
 from ppo_lab.engines.device import device_for_engine
 from ppo_lab.envs.registry import find_spec
-from ppo_lab.model.compatibility import warn_of_skipped_methods, warn_of_untested_version
-from ppo_lab.model.recording import Keeping, RunDir
-from ppo_lab.model.resuming import Resuming
-from ppo_lab.rollout.buffer import Buffer, FollowedSamples
-from ppo_lab.rollout.collection import Collection
-from ppo_lab.rollout.locals import Locals
-from ppo_lab.rollout.onlooker import Onlooker
-from ppo_lab.update.loop import PhaseRun
-from ppo_lab.update.updater import scalars
+from ppo_lab.envs.vector import adapt_env
+from ppo_lab.errors import UsageError, unknown
+from ppo_lab.rollout.callbacks import Locals
+from ppo_lab.runs.config import Folder
+from ppo_lab.runs.model_file import PathOrFile, read_extras
+from ppo_lab.runs.recorder import RunOptions
+from ppo_lab.runs.resuming import continue_training, reopen
+from ppo_lab.runs.saving import prepare_loading
+from ppo_lab.sb3_loop import warn_of_untested_version
+from ppo_lab.settings.rules import arguments_of, as_number
+from ppo_lab.settings.schema import OWN_SETTINGS, SCHEDULES, check_settings
+from ppo_lab.trainer import Trainer
+from ppo_lab.variant.combined import CombinedVariant
+from ppo_lab.variant.loading import VariantSpec
 
-Self = TypeVar("Self", bound="PPO")
-# An array or a tensor given for one of these is kept, since a callback may change it in place.
+# If one of these is given as an array or a tensor, it is not converted, since a callback may change it in place.
 _READ_EACH_UPDATE = ("gamma", "gae_lambda", "ent_coef", "vf_coef", "max_grad_norm", "target_kl")
-_TRIAL_ROWS = 32
 
 
-class PPO(Resuming):
+class PPO(stable_baselines3.PPO):
     """Stable-Baselines3's PPO on a faster loop. It takes all of SB3's arguments, and these keywords.
 
     :param variant: a name, the path of a .py file, or a `Variant` class; "spo+ppo_split_optim" combines two
     :param variant_kwargs: the variant's own options
-    :param engine: "auto" takes the fastest that fits, stage by stage; a named engine runs every stage, or raises
-    :param batch_values: run the critic once, in chunks, after collection
-    :param max_mult: room to finish running episodes, as a multiple of `n_steps`; 1 is off
-    :param tail: what becomes of the rows past `n_steps`: "train", "drop" or "pause"
-    :param micro_batch_size: accumulate each minibatch's gradient in pieces, to cap memory
+    :param engine: what runs the networks. "auto" picks the fastest engine that can run each stage; a named engine runs
+        every stage, or raises
+    :param batch_values: compute values after collection, in large batches, instead of at every step
+    :param max_mult: keep collecting after `n_steps` until every environment has finished an episode, up to `max_mult *
+        n_steps` steps. 1 turns this off
+    :param tail: what to do with the steps after `n_steps`: "train" on them, "drop" them, or "pause" each environment
+        once it has finished
+    :param micro_batch_size: accumulate each minibatch's gradient in pieces of this size, to limit memory
     :param precision: "bf16" runs the networks under autocast
     """
+
+    variant: VariantSpec
+    variant_kwargs: dict[str, Any] | None
+    engine: str
+    batch_values: bool
+    max_mult: float
+    tail: str
+    micro_batch_size: int | None
+    precision: str
 
     def __init__(
         self,
@@ -98,26 +113,25 @@ class PPO(Resuming):
         warn_of_untested_version(stable_baselines3.__version__)
         given |= {name: as_number(value) for name, value in given.items() if name not in _READ_EACH_UPDATE}
         given |= {name: float(given[name]) for name in SCHEDULES if isinstance(given[name], np.generic)}
-        for name in PPO.__init__.__kwdefaults__ or ():
+        for name in OWN_SETTINGS:
             setattr(self, name, given.pop(name))
         if isinstance(policy, str) and policy not in self.policy_aliases:
             raise unknown("policy", policy, self.policy_aliases)
         if isinstance(env, str):
             find_spec(env)
         ranks()  # under torchrun, this picks the GPU
-        self._asked_device = device
-        self._choose_variant()
-        if defaults := self._recipe.decider("policy_defaults").policy_defaults():
+        self._trainer = Trainer(CombinedVariant(variant, variant_kwargs), device)
+        if defaults := self._trainer.variant.policy_defaults():
             given["policy_kwargs"] = defaults | (policy_kwargs or {})
         given["device"] = device_for_engine(engine, device) or device
         super().__init__(**given)
         if isinstance(env, str) and self.env is not None:
             vars(self.env.unwrapped)["made_with"] = {"env": env}
         if _init_setup_model:
-            self._check_ready()
+            self._trainer.check_ready(self)
 
     def learn(
-        self: Self,
+        self,
         total_timesteps: int,
         callback: MaybeCallback = None,
         log_interval: int | None = 1,
@@ -125,41 +139,39 @@ class PPO(Resuming):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
         *,
-        run_dir: RunDir = None,
+        run_dir: Folder | None = None,
         checkpoint_seconds: float | None = 300,
         checkpoint_steps: int | None = None,
         eval_episodes: int = 10,
         eval_every: int | None = None,
         eval_env: GymEnv | None = None,
     ) -> Self:
-        """As SB3's, and:
+        """Train, as SB3's `learn` does. With `run_dir`, also record the run; the keywords after it need it.
 
-        :param run_dir: a new folder for this run's settings, curves, episodes and model. The rest applies to it
-        :param checkpoint_seconds: the time between checkpoints; with `checkpoint_steps` None too, there are none
-        :param checkpoint_steps: the steps between checkpoints
-        :param eval_episodes: the episodes of an evaluation, which ends the run; 0 for none
+        :param run_dir: a new folder for this run's settings, curves, episodes, checkpoints and model
+        :param checkpoint_seconds: seconds between checkpoints. If this and `checkpoint_steps` are None, there are none
+        :param checkpoint_steps: steps between checkpoints
+        :param eval_episodes: episodes in the evaluation at the end of the run; 0 for none
         :param eval_every: also evaluate after this many steps, and keep the best model
-        :param eval_env: where to evaluate, if another environment like the training one cannot be made
+        :param eval_env: the environment to evaluate in. By default, another like the training one is made
         """
-        keeping = Keeping(checkpoint_seconds, checkpoint_steps, eval_episodes, eval_every, log_interval, tb_log_name)
+        options = RunOptions(checkpoint_seconds, checkpoint_steps, eval_episodes, eval_every, log_interval, tb_log_name)
         if self.env is None:
             raise UsageError("The model has no environment. Pass one to load, or call set_env.")
-        self._check_ready()
-        replaced = ["learn"] if self._on_sb3s_loop() else ["learn", "collect_rollouts", "train"]
-        warn_of_skipped_methods(self, PPO, replaced)
-        self._announce(print if self.verbose >= 1 else None)
-        run, given_callback = self._folder_for(run_dir, reset_num_timesteps, keeping, eval_env), callback
-        self._start_together()
+        trainer, given_callback = self._trainer, callback
+        trainer.start_learning(self)
+        recorder = trainer.recorder_for(self, run_dir, reset_num_timesteps, options, eval_env)
+        trainer.parallel.start(self, trainer.weights(self))
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
         iteration = 0
-        with self._recording(run, keeping, eval_env, given_callback):
+        with recorder.recording(self, options, eval_env, given_callback) if recorder else nullcontext():
             callback.on_training_start(Locals(locals()), globals())
             while self.num_timesteps < total_timesteps:
                 start = self.num_timesteps
                 go_on = self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=self.n_steps)
-                if not self._join_rollouts(go_on, start):
+                if not trainer.parallel.join_rollouts(self, go_on, start):
                     break
                 iteration += 1
                 self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
@@ -167,97 +179,123 @@ class PPO(Resuming):
                 if logged:
                     self.dump_logs(iteration)
                 self.train()
-                self._end_iteration(logged)
+                if recorder:
+                    recorder.end_iteration(self, logged)
             callback.on_training_end()
         return self
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
-        """The first three stages. False if the callback stopped training."""
-        if self._on_sb3s_loop() or not isinstance(rollout_buffer, Buffer):
-            onlooker: Any = Onlooker(
-                callback, self._new_finite_check(env), None if self._run is None else self._observe_step
-            )
-            with self._guarding_rollout():
-                return super().collect_rollouts(env, onlooker, rollout_buffer, n_rollout_steps)
-        assert self._last_obs is not None, "Call learn, which resets the environment."
-        self._check_own_settings()
-        team = self._engines()
-        self.policy.set_training_mode(False)
-        rule = self._open(env, rollout_buffer, n_rollout_steps, self._last_obs)
-        if self.use_sde:
-            self.policy.reset_noise(env.num_envs)
-        callback.on_rollout_start()
-        team.start_rollout()
-        rollout_buffer.resident, rollout_buffer.estimate = self._resident_rollout(rule.max_rows), team.advantages
-        collector_for = self._collector_for(env, rollout_buffer, self._new_finite_check(env))
-        rollout = Collection(self, env, callback, rollout_buffer, team, rule, collector_for)
-        with team.running(), self._guarding_rollout():
-            with self._timed("collect"):
-                if not rollout.collect():
-                    return False
-            with self._timed("values"):
-                rollout.compute_values()
-                rollout.compute_advantages()
-        rollout.end()
-        for tag, value in rollout.summary().items():
-            self.logger.record(tag, value)
-        return True
+        """Fill the buffer with one rollout, its values and its advantages. False if the callback stopped training."""
+        loop = self._trainer.select_loop(self, rollout_buffer)
+        return loop.collect_rollouts(self, env, callback, rollout_buffer, n_rollout_steps)
 
     def train(self) -> None:
-        """The update, and its log."""
-        self._require_variant()
-        if self._on_sb3s_loop():
-            with self._guarding_weights():
-                return super().train()
-        buffer, team, progress = self.rollout_buffer, self._engines(), self._current_progress_remaining
-        assert isinstance(buffer, Buffer)
-        with self._timed("update"):
-            team.follow_changes()
-            team.repeat_trials(lambda: buffer.some_observations(_TRIAL_ROWS))
-            team.announce()
-            team.networks.set_training_mode(True)
-            self._update_learning_rate(self.policy.optimizer)
-            clip_range = self.clip_range(progress)  # type: ignore[operator]
-            clip_range_vf = None if self.clip_range_vf is None else self.clip_range_vf(progress)  # type: ignore[operator]
-            resident = self._resident_rollout(buffer.max_rows)
-            if (samples := self._share_out(buffer.samples(resident))) is None:
-                return
-            may_be_edited = team.update_runs_users_code(self._all_optimizers())
-            current = FollowedSamples(buffer, resident, samples) if may_be_edited else lambda: samples
-            rate = self.policy.optimizer.param_groups[0]["lr"]
-            with team.running(), self._guarding_weights():
-                runs = self._updater(team.networks, clip_range, clip_range_vf).run(current, team)
-                logged = scalars(runs)
-                if not math.isfinite(logged.get("loss", 0.0)):
-                    raise Diverged(f"The loss is {logged['loss']}")
-            self._share_state()
-        logged |= {"clip_range": clip_range, "explained_variance": buffer.explained_variance()}
-        for run in runs:
-            if run.phase.name == MAIN and run.phase.learning_rate != rate:  # the variant has set its own
-                logged["learning_rate"] = run.phase.learning_rate
-        self._log_update(runs, logged | ({} if clip_range_vf is None else {"clip_range_vf": clip_range_vf}))
+        """Update the networks on the rollout in the buffer, and log the update's statistics."""
+        self._trainer.require_variant(self)
+        self._trainer.select_loop(self).train(self)
 
-    def _log_update(self, runs: list[PhaseRun], logged: dict[str, float]) -> None:
-        if hasattr(self.policy, "log_std"):
-            logged["std"] = self.policy.log_std.detach().exp().mean().item()
-        for name, value in logged.items():
-            self.logger.record(f"train/{name}", value)
-        self._gradient_steps += sum(run.gradient_steps for run in runs)
-        self._n_updates += len(runs[0].epochs) if runs else 0
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for run in runs:
-            if run.stopped_at_kl is not None and self.verbose >= 1:
-                print(f"Early stopping in epoch {len(run.epochs) - 1}: the KL reached {run.stopped_at_kl:.3g}.")
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As SB3's, and also for the spaces that SB3's policies cannot take, such as a `Tuple`."""
+        translation = self._trainer.translation(self)
+        actions, state = super().predict(translation.to_policy(observation), state, episode_start, deterministic)
+        return translation.to_env(actions), state
+
+    @property
+    def engines(self) -> dict[str, str]:
+        """The engine of each stage: "act", "values" and "update". Reading it chooses again if the policy changed."""
+        loop = self._trainer.select_loop(self)
+        loop.select_engines(self)
+        return loop.engine_notes()["engines"]
+
+    def save(
+        self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
+    ) -> None:
+        """Write a file that plain SB3 loads too, unless a variant changed the actor. Under torchrun, rank 0 writes."""
+        if ranks().rank == 0 or not isinstance(path, (str, os.PathLike)):
+            self._trainer.saver.save(self, path, partial(super().save, exclude=exclude, include=include))
+
+    @classmethod
+    def load(
+        cls,
+        path: PathOrFile,
+        env: GymEnv | None = None,
+        device: torch.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """As SB3's. Keywords override saved settings. A variant that came from a path or a class needs `variant=`."""
+        extras = read_extras(path, custom_objects)
+        keywords, variant, saver = prepare_loading(extras, device, custom_objects, kwargs)
+        keywords["_trainer"] = Trainer(variant, device, saver)  # SB3 sets the keywords as attributes
+        model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **keywords)
+        saver.finish_loading(model, variant_was_given=kwargs.get("variant") is not None)
+        return model
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
+        """As SB3's. From a file, it also sets the variant's tensors and optimizers."""
+        self._trainer.saver.set_parameters(self, load_path_or_dict, exact_match, device, super().set_parameters)
+
+    @classmethod
+    def resume(
+        cls,
+        run_dir: Folder,
+        env: GymEnv | None = None,
+        *,
+        total_timesteps: int | None = None,
+        callback: MaybeCallback = None,
+        variant: VariantSpec | None = None,
+        allow_changed_variant: bool = False,
+        device: torch.device | str | None = None,
+        eval_env: GymEnv | None = None,
+    ) -> Self:
+        """Continue a run from its last checkpoint, and return the trained model.
+
+        :param env: a fresh environment like the run's. Not needed if that came from an id, or from `make_env` with
+            plain values
+        :param total_timesteps: a new total, which may extend a finished run
+        :param callback: needed if the run had any; `[]` continues without
+        :param variant: needed if it was a class in a notebook or in the training script
+        :param allow_changed_variant: continue although the variant's source has changed
+        :param device: by default the run's, if this machine has it
+        """
+        with reopen(cls, run_dir, env, total_timesteps, variant, allow_changed_variant, device) as (model, recorder):
+            continue_training(model, recorder, callback, eval_env)
+        return model
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        """As SB3's. Under torchrun, each rank's seeds follow those of the environments of the rank before it."""
+        super().set_random_seed(seed if seed is None else (seed + ranks().rank * self.n_envs) % 2**32)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_trainer": copy.copy(self._trainer)}  # even a shallow copy gets engines of its own
+
+    # The rest are SB3's own private methods.
+
+    def _setup_model(self) -> None:
+        self._trainer.setup(self, super()._setup_model)
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return stable_baselines3.PPO._wrap_env(adapt_env(env), verbose, monitor_wrapper)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), *OWN_SETTINGS, "_trainer"]
+
+    def _maybe_recommend_cpu(self, mlp_class_name: str = "ActorCriticPolicy") -> None:
+        if self.engine == "eager":  # SB3's advice against MLPs on a GPU does not hold for captured graphs
+            super()._maybe_recommend_cpu(mlp_class_name)
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         super()._update_current_progress_remaining(num_timesteps, total_timesteps)
-        if self.max_mult > 1:  # a long last rollout can overshoot far
+        if self.max_mult > 1:  # a long last rollout can overshoot the total by far
             self._current_progress_remaining = max(0.0, self._current_progress_remaining)
-
-    @contextmanager
-    def _timed(self, stage: str) -> Iterator[None]:
-        start = perf_counter()
-        yield
-        self.logger.record(f"time/{stage}_s", perf_counter() - start)

@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from ppo_lab.engines.graphs.cache import GraphCache
+from ppo_lab.engines.table import ENGINES
+
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -37,3 +40,18 @@ def here(tmp_path, monkeypatch):
     """Work in an empty folder."""
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def auto_rehearses(monkeypatch):
+    """As `auto` behaves on a GPU."""
+    for name, automatic in (("cpu_kernels", False), ("rehearsal", True)):
+        monkeypatch.setitem(ENGINES, name, ENGINES[name]._replace(automatic=automatic))
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    """The memory pool of each graph that is captured, in order."""
+    made, capture = [], GraphCache.capture
+    monkeypatch.setattr(GraphCache, "capture", lambda self, work, pool: made.append(pool) or capture(self, work, pool))
+    return made

@@ -13,6 +13,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import ppo_lab
+from ppo_lab.update.updater import Updater
 from tests.toys import BOX, IMAGE, VECTOR, Noise
 
 ROOT = Path(__file__).parents[1]
@@ -92,6 +93,11 @@ def against_sb3(ours=None, steps=96, prepare=lambda model: None, callback=lambda
 def against_eager(engine, steps=96, callback=lambda: None, **settings):
     twins = ({"engine": engine}, {"engine": "eager", "device": device_of(engine)})
     return [build(**settings, **own).learn(steps, callback()) for own in twins]
+
+
+def updater_of(model, clip_range_vf=None):
+    trainer = model._trainer
+    return Updater(model, trainer.variant, trainer.optimizers, trainer.engines.networks, 0.2, clip_range_vf)
 
 
 class Hooks(BaseCallback):

@@ -15,10 +15,10 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
 import ppo_lab
-from ppo_lab.core.ranks import ranks
-from ppo_lab.core.trees import tree_map
+from ppo_lab.distributed import ranks
+from ppo_lab.utils.trees import tree_map
 from tests.helpers import SMALL, Hooks, build, weights
-from tests.test_customising import extractor
+from tests.layers import extractor
 from tests.toys import Noise
 
 group = ranks()
@@ -31,10 +31,10 @@ def stay_identical(engine, variant, source="CartPole-v1", **settings):
     rows, steps, calls, all_reduce = [], [], [], torch.distributed.all_reduce
 
     def compare(_=None):
-        one, other = group.gather((weights(model), model.num_timesteps, model._gradient_steps))
+        one, other = group.gather((weights(model), model.num_timesteps, model._trainer.optimizers.gradient_steps))
         assert torch.equal(one[0], other[0])
         assert one[1:] == other[1:]
-        steps.append(model._gradient_steps)
+        steps.append(model._trainer.optimizers.gradient_steps)
 
     torch.distributed.all_reduce = lambda flat: calls.append(1) or all_reduce(flat)
     model.learn(300, Hooks(start=compare, end=lambda _: rows.append(group.gather(model.rollout_buffer.pos))))
@@ -53,7 +53,7 @@ def match_one_process(engine):
     settings["policy_kwargs"] = {"optimizer_class": torch.optim.SGD}
     model, before = build(engine=engine, batch_size=32, wrap=VecNormalize, **settings), []
     model.learn(1, Hooks(start=lambda _: before.append(tree_map(torch.clone, dict(model.policy.state_dict())))))
-    both = group.gather(model.rollout_buffer.samples(None))
+    both = group.gather(model.rollout_buffer.flatten(upload=False))
     assert not torch.equal(both[0].observations, both[1].observations)
     fields = ("observations", "actions", "log_probs", "advantages", "returns")
     joined = replace(both[0], **{name: torch.cat([getattr(each, name) for each in both]) for name in fields})

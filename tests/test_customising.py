@@ -16,24 +16,15 @@ from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecMonitor
 from torch import nn
 
 import ppo_lab
 from tests.helpers import ENGINES, EXACT, GRAPHS, Hooks, against_sb3, build, gap, weights
+from tests.layers import extractor
 from tests.toys import Noise
 
 CLOSE = 2e-5
-
-
-class Extractor(BaseFeaturesExtractor):
-    def __init__(self, space, layer=nn.Identity):
-        super().__init__(space, 8)
-        self.net = nn.Sequential(nn.Linear(3, 8), layer(), nn.Tanh())
-
-    def forward(self, observations):
-        return self.net(observations)
 
 
 class Jitter(nn.Module):
@@ -50,14 +41,6 @@ class Shifted(ActorCriticPolicy):
     def forward(self, obs, deterministic=False):
         actions, values, log_probs = super().forward(obs, deterministic)
         return actions, values + 1, log_probs
-
-
-def extractor(layer=nn.Identity, shared=True):
-    return {
-        "features_extractor_class": Extractor,
-        "features_extractor_kwargs": {"layer": layer},
-        "share_features_extractor": shared,
-    }
 
 
 # name: (policy_kwargs, the engine that `auto` takes for the update)
@@ -221,7 +204,7 @@ def test_an_edit_too_fine_to_see_between_steps_ends_batching(caplog):
         model.policy.mlp_extractor.value_net[2].weight.data[0, 1] += 1
 
     model = build().learn(96, once(edit, "step")())
-    assert not model._engines().defers_values
+    assert not model._trainer.engines.context.defers_values
     assert "edits the critic" in caplog.text
 
 
@@ -294,9 +277,9 @@ def test_callbacks_see_sb3s_locals(case, engine):
 
 def test_values_stay_batched_under_a_callback_that_does_not_read_them():
     model, batches = build(engine="eager"), []
-    team = model._engines()
-    values = team.values
-    team.values = lambda observations: batches.append(len(observations)) or values(observations)
+    engines = model._trainer.engines
+    values = engines.values
+    engines.values = lambda observations: batches.append(len(observations)) or values(observations)
     model.learn(32, Hooks(step=lambda c: c.locals["rewards"]))
     assert batches[0] == 32
     assert len(batches) == 3  # the rows, the truncated episodes, the last observations

@@ -6,8 +6,8 @@ import shlex
 import pytest
 
 import ppo_lab
-from ppo_lab.lab import cli
-from ppo_lab.lab.sweeping.jobs import News, carry_out
+from ppo_lab.cli import main as cli
+from ppo_lab.cli.sweeping.jobs import JobStatus, run_job
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -25,13 +25,13 @@ def test_links_lead_somewhere(page):
 
 def in_this_process(jobs):
     """The first seed of each arm."""
-    return (News(job, None, carry_out(job, 1, lambda steps: None)) for job in jobs if job.given["seed"] == 0)
+    return (JobStatus(job, None, run_job(job, 1, lambda steps: None)) for job in jobs if job.given["seed"] == 0)
 
 
 def test_the_examples_run(page, here, monkeypatch):
     learn = ppo_lab.PPO.learn
     monkeypatch.setattr(ppo_lab.PPO, "learn", lambda self, total, *rest, **named: learn(self, 1, *rest, **named))
-    monkeypatch.setattr("ppo_lab.lab.sweep._runner", lambda own: in_this_process)  # also in place of Ray
+    monkeypatch.setattr("ppo_lab.cli.commands.sweep._runner", lambda own: in_this_process)  # also in place of Ray
     monkeypatch.syspath_prepend(here)
     names = {"__name__": "example"}
     for intro, language, code in re.findall(r"([^\n]*)\n\n```(python|sh|yaml)\n(.*?)```", page.read_text(), re.DOTALL):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import ppo_lab
+from tests.cli.helpers import lab
+from tests.files import episodes
 from tests.helpers import ROOT, python, weights
-from tests.lab.helpers import lab
-from tests.storage.test_run_folder import episodes
 
 pytestmark = pytest.mark.slow
 

@@ -7,8 +7,8 @@ import venv
 
 import pytest
 
+from tests.cli.helpers import QUICK
 from tests.helpers import ROOT, python
-from tests.lab.helpers import QUICK
 
 
 def test_imports_point_down():

@@ -1,1 +1,1 @@
-"""The engines that act, value and step, and the choice among them."""
+"""The engines, which run the networks, and the choice among them. `interfaces.py` says what an engine must do."""

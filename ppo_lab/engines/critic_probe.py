@@ -1,4 +1,4 @@
-"""Whether a user's critic may run later than in SB3, and on other batches, as batched values need."""
+"""Tests whether a user's critic gives the same values later, and in other batches, as batched values require."""
 
 from typing import Any
 
@@ -6,18 +6,18 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ppo_lab.core.errors import NeedsRealData, describe
-from ppo_lab.core.networks import Networks
-from ppo_lab.core.sandbox import Snapshot
-from ppo_lab.core.trees import take
+from ppo_lab.errors import NeedsRealData, describe
+from ppo_lab.policy.actor_critic import ActorCritic
+from ppo_lab.utils.snapshots import Snapshot
+from ppo_lab.utils.trees import take
 
 
-def why_critic_cannot_wait(networks: Networks) -> str | None:
-    """Try the critic. Returns the reason why its values must come with acting, or None.
+def why_values_cannot_be_deferred(networks: ActorCritic) -> str | None:
+    """Try the critic on a few observations. Returns why its values must be computed while acting, or None.
 
-    Raises `NeedsRealData` if made-up observations give no values to judge by.
+    Raises `NeedsRealData` if the critic fails on made-up observations.
     """
-    if networks.stock:
+    if networks.only_builtin_layers:
         return None
     observations = networks.example(4)
     with Snapshot([networks.policy], networks.device), torch.no_grad():
@@ -26,7 +26,7 @@ def why_critic_cannot_wait(networks: Networks) -> str | None:
         try:
             with draws:
                 values = networks.values(take(observations, [0, 1, 2]))[:2]
-            if before.disturbed(torch_draws=draws.seen):
+            if before.changed(torch_draws=draws.seen):
                 return "the critic draws random numbers or changes its own state"
             beside_another = networks.values(take(observations, [0, 1, 3]))[:2]
             alone = networks.values(take(observations, [0, 1]))
@@ -51,7 +51,7 @@ def _agree(values: Tensor, others: Tensor, relative: float, absolute: float) -> 
 
 
 class _RandomOperators(TorchDispatchMode):
-    """Notes whether this thread runs an operator that may draw. A generator's state shows other threads' draws too."""
+    """Notes whether this thread runs a random operator. A generator's state would also show other threads' draws."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,25 +1,31 @@
-"""Which device a model trains on."""
+"""Chooses the device that a model trains on, and tunes the CPU's memory allocator for large networks."""
+
+import ctypes
+import os
+import platform
+from functools import cache
 
 import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import get_device
 
-from ppo_lab.core.errors import Unsuited, UsageError
-from ppo_lab.core.networks import Networks
+from ppo_lab.engines.table import ENGINES
+from ppo_lab.errors import UnsupportedError, UsageError
+from ppo_lab.policy.actor_critic import ActorCritic
 
-# Parameters times minibatch size, up to which the CPU kernels take a step in about the time of a graph's replay.
+# Up to this product of parameters and minibatch size, the CPU kernels are estimated to be as quick as a GPU.
 SMALL_STEP = 2**23
 
 
 def device_for_engine(engine: str, device: torch.device | str) -> torch.device | None:
-    """The device that the user or a named engine fixes; None where it is left to `prefers_cpu`."""
+    """The device that the user or a named engine determines. None means that `prefers_cpu` decides."""
     try:
         asked = None if device == "auto" else torch.device(device)
     except (RuntimeError, TypeError):
         raise UsageError(f"device must be auto, cpu, cuda or another torch device, not {device!r}.") from None
-    needed = {"cuda_graph": "cuda", "rehearsal": "cpu", "cpu_kernels": "cpu"}.get(engine)
+    needed = ENGINES[engine].device if engine in ENGINES else None
     if needed == "cuda" and not torch.cuda.is_available():
-        raise UsageError("The engine cuda_graph needs a CUDA device, and torch finds none. Try rehearsal or auto.")
+        raise UsageError(f"The engine {engine} needs a CUDA device, and torch finds none. Try rehearsal or auto.")
     if needed is not None and asked is not None and asked.type != needed:
         raise UsageError(f"The engine {engine} runs on {needed}, not on {asked}.")
     if engine == "auto" and asked is None and torch.cuda.is_available():
@@ -34,7 +40,25 @@ def prefers_cpu(policy: ActorCriticPolicy, batch_size: int, precision: str) -> b
     if precision != "fp32" or batch_size * sum(parameter.numel() for parameter in policy.parameters()) > SMALL_STEP:
         return False
     try:
-        read_layers(Networks(policy))
-    except Unsuited:
+        read_layers(ActorCritic(policy))
+    except UnsupportedError:
         return False
     return True
+
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of glibc's `mallopt`
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Tell glibc to keep freed memory for reuse.
+
+    By default it returns each large tensor to the system, and the next minibatch has to fault those pages in again. The
+    setting holds for the whole process, so it is left alone if the user has configured the allocator.
+    """
+    if platform.libc_ver()[0] == "glibc" and not any(
+        name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ
+    ):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_THRESHOLD, 2**25)  # the largest that glibc takes
+        mallopt(_TRIM_THRESHOLD, 2**30)

@@ -1,131 +1,130 @@
-"""The eager engine: plain torch. The graph engines capture these functions, and are tested against them."""
+"""The `eager` engine: plain torch.
+
+It is the reference for the other engines, and the graph engines capture its functions.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppo_lab.core import distributions, maths
-from ppo_lab.core.batch import Batch, Coefficients
-from ppo_lab.core.devices import upload
-from ppo_lab.core.engine import CLIP_FRACTION, KL, LOSS, STAT_OF_TERM, STATS, Acted, Job, Stepper
-from ppo_lab.core.networks import Networks, reachable
-from ppo_lab.core.phase import ACTOR_TERMS
-from ppo_lab.core.recipe import Recipe, weighted_sum
-from ppo_lab.core.samples import Rollout, Samples
-from ppo_lab.core.simulator import Rig
-from ppo_lab.core.trees import Tree, tree_map
+from ppo_lab import maths
+from ppo_lab.engines.device import keep_freed_memory
+from ppo_lab.fields import FlatRollout
+from ppo_lab.interfaces import CLIP_FRACTION, KL, LOSS, STAT_OF_TERM, STATS, ActOutput, Engine, PhaseInputs, UpdateStep
+from ppo_lab.policy import distributions
+from ppo_lab.policy.actor_critic import ActorCritic, reachable
+from ppo_lab.utils.memory import upload
+from ppo_lab.utils.trees import Tree, tree_map
+from ppo_lab.variant.batch import Batch, Coefficients, Rollout
+from ppo_lab.variant.combined import CombinedVariant, weighted_sum
+from ppo_lab.variant.phase import ACTOR_TERMS
+
+if TYPE_CHECKING:
+    from ppo_lab.rollout.device_step import DeviceRolloutStep
 
 
-class EagerEngine:
-    name = "eager"
+class EagerEngine(Engine):
+    """Runs any policy on any device, so it never refuses a stage."""
 
-    def __init__(self, networks: Networks, recipe: Recipe, micro_batch_size: int | None) -> None:
-        self._networks = networks
-        self._recipe = recipe
-        self._micro_batch_size = micro_batch_size
+    follows_policy = True
 
-    def check(self, stage: str, jobs: Sequence[Job]) -> None:
-        """It runs anything."""
-
-    def check_rig(self, rig: Rig, with_values: bool) -> None:
-        """It runs anything."""
-
-    def start_rollout(self) -> None:
-        """It remembers nothing that could go stale."""
+    def check(self, stage: str, trial_inputs: Sequence[PhaseInputs]) -> None:
+        if stage == "update" and self.context.automatic and self.networks.device.type == "cpu":
+            keep_freed_memory()
 
     @torch.no_grad()
-    def act(self, observations: Tree, with_values: bool) -> Acted:
-        tensors = tree_map(lambda leaf: torch.as_tensor(leaf, device=self._networks.device), observations)
-        actions, log_probs, values = self._networks.act(tensors, with_values)
-        return Acted(actions.cpu().numpy(), log_probs.cpu().numpy(), None if values is None else values.cpu().numpy())
+    def act(self, observations: Tree) -> ActOutput:
+        tensors = tree_map(lambda leaf: torch.as_tensor(leaf, device=self.networks.device), observations)
+        outputs = self.networks.act(tensors, self.context.values_with_acting)
+        return {name: output.cpu().numpy() for name, output in outputs.items()}
+
+    @torch.no_grad()
+    def rollout_step(self, device_step: DeviceRolloutStep) -> None:
+        device_step.advance(self.networks.act(device_step.observations, self.context.values_with_acting))
 
     @torch.no_grad()
     def values(self, observations: Tree) -> Tensor:
-        return self._networks.values(tree_map(lambda leaf: leaf.to(self._networks.device), observations))
-
-    @torch.no_grad()
-    def roll(self, rig: Rig, with_values: bool) -> None:
-        rig.advance(*self._networks.act(rig.observations, with_values))
+        return self.networks.values(tree_map(lambda leaf: leaf.to(self.networks.device), observations))
 
     def advantages(self, rollout: Rollout) -> Tensor:
         if rollout.rewards.device.type != "cpu":
             return maths.gae(**vars(rollout))
-        rewards, values, next_values, dones = (
-            part.numpy() for part in (rollout.rewards, rollout.values, rollout.next_values, rollout.dones)
-        )
-        return torch.from_numpy(
-            maths.gae_by_rows(rewards, values, next_values, dones, rollout.gamma, rollout.gae_lambda)
-        )
+        arrays: Any = {name: part.numpy() if torch.is_tensor(part) else part for name, part in vars(rollout).items()}
+        return torch.from_numpy(maths.gae_by_steps(**arrays))
 
-    def stepper(self, job: Job) -> Stepper:
-        return TorchStepper(job, self._networks, self._recipe, self._micro_batch_size)
+    def update_step(self, inputs: PhaseInputs) -> UpdateStep:
+        return EagerUpdateStep(inputs, self.networks, self.context.variant, self.context.micro_batch_size)
 
 
-class Knobs:
-    """A job's numbers as 0-dim float64 tensors, which `set` changes in place."""
+class DeviceHyperparams:
+    """A phase's coefficients and `max_grad_norm` as 0-dim float64 tensors.
+
+    `set` changes them in place, so that a captured graph follows a schedule without being captured again.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._vector = torch.zeros(7, dtype=torch.float64, device=device)
         *self._coefficients, self.max_grad_norm = self._vector.unbind()
 
-    def set(self, job: Job) -> Coefficients[Tensor]:
-        given = vars(job.coefficients).values()
-        numbers = [float(value or 0.0) for value in (*given, job.phase.max_grad_norm)]
+    def set(self, inputs: PhaseInputs) -> Coefficients[Tensor]:
+        given = vars(inputs.coefficients).values()
+        numbers = [float(value or 0.0) for value in (*given, inputs.phase.max_grad_norm)]
         self._vector.copy_(upload(torch.tensor(numbers, dtype=torch.float64), self._vector.device))
         pairs = zip(given, self._coefficients, strict=True)
-        return Coefficients(*(None if value is None else knob for value, knob in pairs))  # type: ignore[arg-type]
+        return Coefficients(*(None if value is None else tensor for value, tensor in pairs))  # type: ignore[arg-type]
 
 
-class TorchStepper:
-    """The minibatch step through autograd, with SB3's operators in SB3's order."""
+class EagerUpdateStep:
+    """The `UpdateStep` that uses autograd, with SB3's operators in SB3's order."""
 
-    def __init__(self, job: Job, networks: Networks, recipe: Recipe, micro_batch_size: int | None) -> None:
+    def __init__(
+        self, inputs: PhaseInputs, networks: ActorCritic, variant: CombinedVariant, micro_batch_size: int | None
+    ) -> None:
         self.names = list(STATS)
-        self.job = job
-        self.trained = [parameter for parameter in job.phase.parameters if parameter.requires_grad]
+        self.inputs = inputs
+        self.trained = [parameter for parameter in inputs.phase.parameters if parameter.requires_grad]
         self._networks = networks
-        self._recipe = recipe
+        self._variant = variant
         self._micro_batch_size = micro_batch_size
-        self._knobs = Knobs(networks.device)
-        self._coefficients = self._knobs.set(job)
-        self._max_grad_norm = self._knobs.max_grad_norm
+        self._hyperparams = DeviceHyperparams(networks.device)
+        self._coefficients = self._hyperparams.set(inputs)
+        self._max_grad_norm = self._hyperparams.max_grad_norm
         self._absent = torch.full((), torch.nan, dtype=torch.float32, device=networks.device)
-        self._clip_groups = job.phase.clip_groups()
-        in_phase = set(job.phase.parameters)
-        self._trains_all = in_phase.issuperset((*networks.policy.parameters(), *recipe.parameters()))
-        self._trains_trunk = bool(networks.opaque) or in_phase.issuperset(
+        self._clip_groups = inputs.phase.clip_groups()
+        in_phase = set(inputs.phase.parameters)
+        self._trains_all = in_phase.issuperset((*networks.policy.parameters(), *variant.parameters()))
+        self._trains_trunk = bool(networks.custom_reason) or in_phase.issuperset(
             networks.policy.features_extractor.parameters()
         )
 
     def order(self, indices: Any) -> Tensor:
-        return upload(torch.as_tensor(indices), self.job.samples.actions.device)
+        return upload(torch.as_tensor(indices), self.inputs.samples.fields["actions"].device)
 
     def gradient(self, indices: Tensor) -> Tensor:
-        for optimizer in self.job.optimizers:
+        for optimizer in self.inputs.optimizers:
             optimizer.zero_grad()
-        advantages = self._normalized(self.job.samples.advantages.index_select(0, indices).to(self._networks.device))
+        advantages = self._normalized(self._advantages(indices))
         size = self._micro_batch_size or len(indices)
         stats: dict[int, Tensor] = {}
         for piece, advantage in zip(indices.split(size), advantages.split(size), strict=True):
             share = len(piece) / len(indices)
             for index, value in self._accumulate(piece, advantage, share).items():
                 stats[index] = value if share == 1 else stats.get(index, 0) + share * value
-        self._recipe.pin_state()
+        self._variant.keep_state_addresses()
         return torch.stack([stats.get(index, self._absent).float() for index in range(len(self.names))])
 
-    def reached_by_value_loss_alone(self) -> set[Tensor]:
-        """The phase's parameters that the value loss depends on, and no other term. Tried on one minibatch."""
-        samples, phase = self.job.samples, self.job.phase
+    def value_loss_only_parameters(self) -> set[Tensor]:
+        """The phase's parameters on which the value loss depends, and no other term does. It tries one minibatch."""
+        samples, phase = self.inputs.samples, self.inputs.phase
         indices = self.order(samples.indices[: min(phase.batch_size, self._micro_batch_size or phase.batch_size)])
-        with self._recipe.untouched(self._networks), torch.enable_grad():
-            advantage = samples.advantages.index_select(0, indices).to(self._networks.device)
-            losses = self._recipe.losses(self._batch(indices, advantage), phase.terms)
+        with self._variant.undone_afterwards(self._networks), torch.enable_grad():
+            losses = self._variant.losses(self._batch(indices, self._advantages(indices)), phase.terms)
             reached = {term: reachable(loss, self.trained) for term, loss in losses.items()}
         return reached.pop("value").difference(*reached.values())
 
@@ -134,7 +133,7 @@ class TorchStepper:
 
     def apply(self) -> None:
         self.clip()
-        for optimizer in self.job.optimizers:
+        for optimizer in self.inputs.optimizers:
             optimizer.step()
 
     def finish(self) -> None:
@@ -144,18 +143,24 @@ class TorchStepper:
         for group in self._clip_groups:
             maths.clip_gradients([p.grad for p in group if p.grad is not None], self._max_grad_norm)
 
+    def _advantages(self, indices: Tensor) -> Tensor:
+        return self.inputs.samples.fields["advantages"].index_select(0, indices).to(self._networks.device)
+
     def _normalized(self, advantages: Tensor) -> Tensor:
         return torch.where(self._coefficients.normalize_advantage != 0, maths.standardize(advantages), advantages)
 
     def _batch(self, indices: Tensor, advantage: Tensor) -> Batch:
-        terms = self.job.phase.terms
-        source = _TorchSource(self._networks, self.job.samples, indices, advantage, terms, self._trains_trunk)
+        terms = self.inputs.phase.terms
+        source = _EagerBatchSource(self._networks, self.inputs.samples, indices, advantage, terms, self._trains_trunk)
         return Batch(source, self._coefficients)
 
     def _accumulate(self, indices: Tensor, advantage: Tensor, share: float) -> dict[int, Tensor]:
-        """Add one piece's gradient. Its activations die on return."""
-        terms, batch = self.job.phase.terms, self._batch(indices, advantage)
-        losses = self._recipe.losses(batch, terms)
+        """Add the gradient of one micro-batch, which is this `share` of the minibatch. Returns its statistics by index.
+
+        It is a method of its own so that the activations are freed on return.
+        """
+        terms, batch = self.inputs.phase.terms, self._batch(indices, advantage)
+        losses = self._variant.losses(batch, terms)
         loss = weighted_sum(losses, batch)
         if loss.requires_grad and self.trained:
             (loss if share == 1 else loss * share).backward(inputs=None if self._trains_all else self.trained)
@@ -170,17 +175,22 @@ class TorchStepper:
 
 
 def logged_by_index(names: list[str], batch: Batch, losses: dict[str, Tensor]) -> dict[int, Tensor]:
-    """What a variant logged, by its place in `names`, which new ones join."""
+    """What the variant logged in this batch, by its index in `names`. New names are appended to that list."""
     logged = batch._logged | ({"extra_loss": losses["extra"].detach()} if "extra" in losses else {})
     names += [name for name in logged if name not in names[len(STATS) :]]
     return {names.index(name, len(STATS)): value for name, value in logged.items()}
 
 
-class _TorchSource:
+class _EagerBatchSource:
+    """The `BatchSource` that runs the policy's torch modules.
+
+    The actor runs at once if the phase has an actor's term.
+    """
+
     def __init__(
         self,
-        networks: Networks,
-        samples: Samples,
+        networks: ActorCritic,
+        samples: FlatRollout,
         indices: Tensor,
         advantage: Tensor,
         terms: frozenset[str],
@@ -199,16 +209,16 @@ class _TorchSource:
     def stored(self, name: str) -> Tree:
         if name not in self._stored:
             device = self._networks.device
-            rows = tree_map(lambda leaf: leaf.index_select(0, self._indices).to(device), getattr(self._samples, name))
+            gathered = tree_map(lambda leaf: leaf.index_select(0, self._indices).to(device), self._samples.fields[name])
             discrete = name == "actions" and self._networks.discrete_actions
-            self._stored[name] = rows.long().flatten() if discrete else rows
+            self._stored[name] = gathered.long().flatten() if discrete else gathered
         return self._stored[name]
 
     def actor(self) -> tuple[Tensor, Tensor]:
         return self._actor or self._evaluate(critic=False)
 
     def critic(self) -> Tensor:
-        if self._values is None and self._networks.opaque:
+        if self._values is None and self._networks.custom_reason:
             self._evaluate(critic=True)
         if self._values is None:
             with torch.enable_grad():
@@ -218,7 +228,7 @@ class _TorchSource:
     def distribution(self, old: bool) -> Distribution:
         networks = self._networks
         if old:
-            with networks.old_weights.standing_in():
+            with networks.old_weights.swapped_in():
                 return distributions.from_sb3(networks.distribution(self.stored("observations")).distribution)
         self.actor()
         with torch.enable_grad():

@@ -1,8 +1,8 @@
-"""Environments: backends, partial steps, and the inputs that SB3 refuses."""
+"""Environments: `make_env` and its backends, partial steps, and adapters for environments that SB3 does not take."""
 
 from typing import TYPE_CHECKING
 
-from ppo_lab.core.lazy import lazy_exports
+from ppo_lab.utils.imports import lazy_exports
 
 if TYPE_CHECKING:
     from ppo_lab.envs.partial import partial_step

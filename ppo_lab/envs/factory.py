@@ -1,4 +1,4 @@
-"""Making one environment, here or in a worker. Imports neither torch nor SB3, unless Atari's wrappers are asked for."""
+"""Makes one Gymnasium environment with its wrappers. It imports torch and SB3 only for Atari's wrappers."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from ppo_lab.core.errors import UsageError
 from ppo_lab.envs.registry import is_atari
+from ppo_lab.errors import UsageError
 
 Env = gymnasium.Env[Any, Any]
 
 
 class EpisodeStats(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Reports each episode in `info["episode"]` as SB3's Monitor does, whose import would bring torch."""
+    """Reports each episode in `info["episode"]`. It replaces SB3's `Monitor`, which would import torch in a worker."""
 
     def __init__(self, env: Env, reports: bool = True) -> None:
         super().__init__(env)
         self._reports = reports
-        self._born = time.time()
+        self._start_time = time.time()
         self._episodes = array("d")  # return, length and time of each
         self.total_steps = 0
         self._return, self._length = 0.0, 0
@@ -41,8 +41,8 @@ class EpisodeStats(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self.reported(outcome) if self._reports and (outcome[2] or outcome[3]) else outcome
 
     def reported(self, outcome: Any) -> Any:
-        """The step that ends an episode, with the episode in its info."""
-        episode = {"r": round(self._return, 6), "l": self._length, "t": round(time.time() - self._born, 6)}
+        """Add the episode that has just ended to this step's info, and start counting the next."""
+        episode = {"r": round(self._return, 6), "l": self._length, "t": round(time.time() - self._start_time, 6)}
         self._episodes.extend((self._return, self._length, episode["t"]))
         self._return, self._length = 0.0, 0
         return (*outcome[:4], {**outcome[4], "episode": episode})
@@ -61,14 +61,17 @@ class EpisodeStats(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 class EpisodeEnds(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Outside of the user's wrappers, any of which may end an episode: reports what was counted inside them."""
+    """The outermost wrapper.
+
+    It reports what `EpisodeStats` counted, also if a wrapper between them ends the episode.
+    """
 
     def __init__(self, env: Env, stats: EpisodeStats) -> None:
         super().__init__(env)
         self._stats = stats
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """`set_attr` is meant for the user's outermost wrapper."""
+        """Pass a new attribute on to the user's outermost wrapper, which is what `VecEnv.set_attr` is meant for."""
         own = "_stats" not in vars(self) or name in vars(self) or hasattr(type(self), name)
         super().__setattr__(name, value) if own else setattr(self.env, name, value)
 
@@ -82,7 +85,9 @@ class EpisodeEnds(gymnasium.Wrapper[Any, Any, Any, Any]):
 
 
 @dataclass(frozen=True)
-class Factory:
+class EnvFactory:
+    """Makes environment number `index` for `make_env`. It can be pickled and sent to a worker."""
+
     source: EnvSpec | Callable[..., Env]
     kwargs: Mapping[str, Any]
     wrappers: Sequence[Callable[[Env], Env]]

@@ -1,4 +1,4 @@
-"""`make_env`."""
+"""`make_env`, which makes an SB3 `VecEnv` on any of the backends."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from typing import Any
 import gymnasium
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from ppo_lab.core.errors import UsageError, describe
-from ppo_lab.core.imports import load_module, load_object
-from ppo_lab.core.inspection import arguments_of
-from ppo_lab.core.settings import check_settings
-from ppo_lab.envs.factory import Env, Factory
-from ppo_lab.envs.frames import stack_frames
-from ppo_lab.envs.registry import find_spec, portable, require_extra
+from ppo_lab.envs.factory import Env, EnvFactory
+from ppo_lab.envs.multiprocess.vec_env import WorkersVecEnv
+from ppo_lab.envs.registry import find_spec, portable
 from ppo_lab.envs.sync import SyncVecEnv
 from ppo_lab.envs.tensor.base import TensorEnv
-from ppo_lab.envs.tensor.make import make_tensor_env
+from ppo_lab.envs.tensor.classic import BUILT_IN
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
-from ppo_lab.envs.workers import WorkersVecEnv
+from ppo_lab.envs.wrappers import stack_frames
+from ppo_lab.errors import UsageError, describe, unknown
+from ppo_lab.settings.rules import arguments_of
+from ppo_lab.settings.schema import check_settings
+from ppo_lab.utils.imports import load_module, load_object, require_extra
 
 Wrapper = Callable[[Env], Env] | str | Mapping[str, Mapping[str, Any]]
 
@@ -71,6 +71,7 @@ def make_env(
 
 
 def wrap(env: VecEnv, normalize: bool | Mapping[str, Any], frame_stack: int) -> VecEnv:
+    """Apply `VecNormalize` and frame stacking, if they are asked for."""
     try:
         # In RL Zoo's order, so that its saved normalisers fit.
         env = env if (keywords := _keywords(normalize)) is None else VecNormalize(env, **keywords)
@@ -80,11 +81,11 @@ def wrap(env: VecEnv, normalize: bool | Mapping[str, Any], frame_stack: int) -> 
         raise UsageError(f"Cannot normalise or stack these observations: {describe(error)}") from error
 
 
-def _factory(env_id: Any, kwargs: Mapping[str, Any] | None, wrappers: Any, atari: Any, seed: int | None) -> Factory:
+def _factory(env_id: Any, kwargs: Mapping[str, Any] | None, wrappers: Any, atari: Any, seed: int | None) -> EnvFactory:
     if atari:
         require_extra("Atari", "Atari preprocessing", "ale_py", "cv2")
     wrappers = [wrappers] if isinstance(wrappers, (str, Mapping)) or callable(wrappers) else wrappers
-    return Factory(_source(env_id), dict(kwargs or {}), list(map(_wrapper, wrappers)), _keywords(atari), seed)
+    return EnvFactory(_source(env_id), dict(kwargs or {}), list(map(_wrapper, wrappers)), _keywords(atari), seed)
 
 
 def _source(env_id: Any) -> Any:
@@ -110,3 +111,17 @@ def _wrapper(wrapper: Any) -> Callable[[Env], Env]:
 
 def _keywords(switch: bool | Mapping[str, Any]) -> dict[str, Any] | None:
     return dict(switch) if isinstance(switch, Mapping) else {} if switch else None
+
+
+def make_tensor_env(source: Any, kwargs: Mapping[str, Any]) -> TensorEnv:
+    """Make a `TensorEnv` from a built-in id, `module:Class`, a class or a factory. An instance is returned as it is."""
+    if isinstance(source, str):
+        if ":" not in source and source not in BUILT_IN:
+            raise unknown("tensor environment", source, BUILT_IN)
+        source = BUILT_IN.get(source) or load_object(source)
+    env = source(**kwargs) if callable(source) else source
+    if not isinstance(env, TensorEnv):
+        raise UsageError(f"The tensor backend needs a ppo_lab.envs.TensorEnv, not {type(env).__name__}.")
+    if kwargs and not callable(source):
+        raise UsageError("env_kwargs need a class or a factory, and this TensorEnv is already made.")
+    return env

@@ -1,33 +1,37 @@
-"""Stepping some environments while the others wait.
+"""Partial steps: stepping some environments of a `VecEnv` while the others are paused. `tail="pause"` uses them.
 
-A wrapper's own `step_wait` does the work, on the outcome of the partial step below it. Around that call, each rule
-here keeps the wrapper's state for the paused environments as it was.
+`RULES` has a function for each kind of `VecEnv`. For a wrapper, it takes a partial step of the environments inside, and
+passes the outcome through the wrapper's own `step_wait`. Then it undoes what that did to the paused ones.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from stable_baselines3.common import vec_env as sb3
-from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
 
-from ppo_lab.core.errors import UsageError
-from ppo_lab.core.trees import take, tree_map
+from ppo_lab.envs.multiprocess.vec_env import WorkersVecEnv
 from ppo_lab.envs.remote.client import RemoteVecEnv
 from ppo_lab.envs.subproc import step_subproc
 from ppo_lab.envs.sync import SyncVecEnv, step_in_process
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
-from ppo_lab.envs.workers import WorkersVecEnv
+from ppo_lab.envs.vector import GymnasiumVecEnv
+from ppo_lab.envs.wrappers import frame_stacks
+from ppo_lab.errors import UsageError
+from ppo_lab.policy.inspection import patched_method
+from ppo_lab.utils.trees import take, tree_map
 
 Outcome = tuple[Any, np.ndarray, np.ndarray, Any]
 Rule = Callable[[Any, Any, np.ndarray], Outcome]
 
-# What a normaliser last returned, with the raw observations of that moment.
+# For each normaliser, its raw observations after the last partial step, and the normalised ones that it returned then.
 _shown: WeakKeyDictionary[sb3.VecNormalize, tuple[Any, Any]] = WeakKeyDictionary()
 
 
@@ -53,7 +57,7 @@ def require_partial_steps(env: VecEnv) -> None:
 
 
 def steps_like(env: object, kind: type) -> bool:
-    """Whether `env` is a `kind` whose way of stepping no subclass or patch has changed."""
+    """Whether `env` is a `kind`, and no subclass or patch has changed how it steps."""
     return isinstance(env, kind) and all(
         getattr(getattr(env, name), "__func__", None) is getattr(kind, name)
         for name in ("step", "step_async", "step_wait")
@@ -77,6 +81,7 @@ def _step(env: VecEnv, actions: Any, mask: np.ndarray) -> Outcome:
 
 
 def _through(wrapper: Any, outcome: Outcome) -> Outcome:
+    """Run a wrapper's `step_wait` as if the environments inside it had returned this outcome."""
     inner = wrapper.venv
     wrapper.venv = SimpleNamespace(step_wait=lambda: outcome)
     try:
@@ -107,7 +112,7 @@ def _monitor(env: sb3.VecMonitor, actions: Any, mask: np.ndarray) -> Outcome:
 
 
 def _frame_stack(env: sb3.VecFrameStack, actions: Any, mask: np.ndarray) -> Outcome:
-    stacks = list(getattr(env.stacked_obs, "sub_stacked_observations", {None: env.stacked_obs}).values())
+    stacks = frame_stacks(env)
     paused = [stack.stacked_obs[~mask] for stack in stacks]
     outcome = _stateless(env, actions, mask)
     for stack, frames in zip(stacks, paused, strict=True):
@@ -116,7 +121,7 @@ def _frame_stack(env: sb3.VecFrameStack, actions: Any, mask: np.ndarray) -> Outc
 
 
 def _normalize(env: sb3.VecNormalize, actions: Any, mask: np.ndarray) -> Outcome:
-    """The normaliser sees a vector of the active environments only."""
+    """Show the normaliser only the active environments. The paused ones keep their last normalised observation."""
     moment, shown = _shown.get(env, (None, None))
     if moment is not env.old_obs:
         shown = env.normalize_obs(env.old_obs)
@@ -149,3 +154,32 @@ RULES: dict[type, Rule] = {
     sb3.VecTransposeImage: _stateless,
     sb3.VecCheckNan: _check_nan,
 }
+
+
+_STEPPING_METHODS = ("step", "step_async", "step_wait", "_save_obs", "_obs_from_buf")
+
+
+class Stepping(NamedTuple):
+    """How to step one `VecEnv`."""
+
+    step: Callable[[np.ndarray, np.ndarray | None], tuple[Outcome, np.ndarray | None]]
+    """From actions and a mask of the active environments, to the outcome and a mask of those that took a step."""
+    skips_steps: bool
+    """Whether an environment's step after the end of an episode only resets it, as in some Gymnasium `VectorEnv`s."""
+
+
+def stepping_for(env: VecEnv, pauses: bool) -> Stepping:
+    """With `pauses`, this raises unless the environments can take partial steps."""
+    if pauses:
+        require_partial_steps(env)
+    base = env.unwrapped
+    if isinstance(base, GymnasiumVecEnv) and base.skips_steps:
+        return Stepping(lambda actions, _: (env.step(actions), base.stepped), skips_steps=True)
+    # The same outcome as DummyVecEnv's own step, without its deep copies.
+    lean = type(env) is DummyVecEnv and not patched_method(env, _STEPPING_METHODS)
+    step_all: Any = partial(step_in_process, env) if lean else env.step  # type: ignore[arg-type]
+
+    def step(actions: np.ndarray, active: np.ndarray | None) -> tuple[Outcome, np.ndarray | None]:
+        return step_all(actions) if active is None else partial_step(env, actions, active), active
+
+    return Stepping(step, skips_steps=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,10 +11,10 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from stable_baselines3.common.vec_env.subproc_vec_env import _stack_obs
 
-from ppo_lab.core.errors import UsageError
-from ppo_lab.envs.recall import last_observation
+from ppo_lab.errors import UsageError
 
-# Each environment's last observation, with the `reset_infos` of that moment: every step and reset makes a new one.
+# Each environment's observation after the last partial step, and the `reset_infos` list of that time. An ordinary step
+# or a reset replaces that list, which tells us that the observations are stale.
 _seen: WeakKeyDictionary[SubprocVecEnv, tuple[Any, dict[int, Any]]] = WeakKeyDictionary()
 
 
@@ -38,3 +39,14 @@ def step_subproc(env: SubprocVecEnv, actions: Any, mask: np.ndarray) -> VecEnvSt
     _seen[env] = reset_infos, observations
     stacked = _stack_obs([observations[index] for index in range(env.num_envs)], env.observation_space)
     return stacked, np.array(rewards), dones, infos
+
+
+def last_observation() -> Any:
+    """Runs inside a worker of `SubprocVecEnv`, and returns the observation that the worker last sent.
+
+    A paused environment must return it again, and SB3 keeps it only in a local variable of the worker's loop.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "_worker":
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals.get("observation")

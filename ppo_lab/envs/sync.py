@@ -1,4 +1,4 @@
-"""The `sync` backend: SB3's DummyVecEnv with a leaner step."""
+"""The `sync` backend, which steps its environments in this process."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
 
+from ppo_lab.envs.arrays import advance, copy_out, infos_from
 from ppo_lab.envs.factory import is_monitored, is_sb3_monitor
-from ppo_lab.envs.group import advance, copy_out, infos_from
 
 
 class SyncVecEnv(DummyVecEnv):
+    """SB3's `DummyVecEnv`, without the deep copies in each step."""
+
     def step_wait(self) -> VecEnvStepReturn:
         return step_in_process(self, self.actions)
 
@@ -24,7 +26,7 @@ class SyncVecEnv(DummyVecEnv):
 
 
 def step_in_process(env: DummyVecEnv, actions: Any, mask: np.ndarray | None = None) -> VecEnvStepReturn:
-    """A step of any DummyVecEnv, or of its environments in `mask`."""
+    """Step any `DummyVecEnv`: all its environments, or only those in `mask`."""
     indices: Any = range(env.num_envs)
     if mask is not None:
         indices = np.flatnonzero(mask).tolist()

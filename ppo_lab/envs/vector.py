@@ -1,4 +1,4 @@
-"""A Gymnasium VectorEnv as an SB3 VecEnv."""
+"""Adapts a Gymnasium `VectorEnv`, which SB3 does not take."""
 
 from __future__ import annotations
 
@@ -15,10 +15,15 @@ from gymnasium.wrappers.vector import NormalizeReward
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from ppo_lab.envs.factory import is_sb3_monitor
+from ppo_lab.utils.trees import leaves, take, tree_map
 
 
 class GymnasiumVecEnv(VecEnv):
-    """Where environments cannot be reset singly, the step after an episode's end only resets: `stepped` is False."""
+    """A Gymnasium `VectorEnv` as an SB3 `VecEnv`, which resets an environment in the step that ends its episode.
+
+    Some `VectorEnv`s cannot do that. There `skips_steps` is set: an environment's next step only resets it, and has
+    `stepped` False.
+    """
 
     def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
         self.vector_env = env
@@ -31,7 +36,7 @@ class GymnasiumVecEnv(VecEnv):
         self.stepped = np.ones(env.num_envs, dtype=bool)
         self._ended = ~self.stepped
         self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=np.int64)
-        self._born = time.time()
+        self._start_time = time.time()
         if (cause := _why_rewards_are_not_raw(env)) is not None:
             warnings.warn(f"The logged returns are not the raw ones if {cause}.", stacklevel=2)
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
@@ -62,8 +67,12 @@ class GymnasiumVecEnv(VecEnv):
                 final, self.reset_infos[index] = infos[index].pop("final_obs"), infos[index]
                 infos[index] = infos[index].pop("final_info", {})
             else:
-                final = _row(observations, index)
-            episode = {"r": float(self._returns[index]), "l": int(self._lengths[index]), "t": time.time() - self._born}
+                final = take(observations, index)
+            episode = {
+                "r": float(self._returns[index]),
+                "l": int(self._lengths[index]),
+                "t": time.time() - self._start_time,
+            }
             if self._resets_singly and self.vector_env is not self.vector_env.unwrapped:
                 infos[index].pop("episode", None)  # a vector wrapper restarts all its counts at a masked reset
             infos[index] = {"episode": episode} | infos[index] | {"terminal_observation": _copy(final)}
@@ -91,9 +100,10 @@ class GymnasiumVecEnv(VecEnv):
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         base = self._for_all(indices)
-        base.set_attr(attr_name, [value] * self.num_envs) if hasattr(base, "set_attr") else setattr(
-            base, attr_name, value
-        )
+        if hasattr(base, "set_attr"):
+            base.set_attr(attr_name, [value] * self.num_envs)
+        else:
+            setattr(base, attr_name, value)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
@@ -113,7 +123,7 @@ class GymnasiumVecEnv(VecEnv):
 
     def _reset_ended(self, observations: Any, dones: np.ndarray) -> None:
         fresh, info = self.vector_env.reset(options={"reset_mask": dones.copy()})
-        for old, new in zip(_parts(observations), _parts(_copy(fresh)), strict=True):
+        for old, new in zip(leaves(observations), leaves(_copy(fresh)), strict=True):
             old[dones] = new[dones]
         for index, each in enumerate(_split(info, self.num_envs)):
             if dones[index]:
@@ -121,7 +131,7 @@ class GymnasiumVecEnv(VecEnv):
 
 
 def _why_rewards_are_not_raw(env: Any) -> str | None:
-    """Returns are added up here, from the rewards that the environment hands out."""
+    """Why this environment's rewards may be clipped or scaled, and with them the returns that we log. Usually None."""
     if isinstance(env, (VectorRewardWrapper, NormalizeReward)):
         return f"{type(env).__name__} changes the rewards; use VecNormalize, or make_env with its wrappers"
     if isinstance(env, VectorWrapper):
@@ -135,12 +145,15 @@ def _why_rewards_are_not_raw(env: Any) -> str | None:
 
 
 def _takes_reset_mask(env: VectorEnv[Any, Any, Any]) -> bool:
-    """A wrapper may count a masked reset as a full one. Without shared memory, an async worker resets twice."""
+    """Whether single environments can be reset safely.
+
+    A wrapper may take a masked reset for a full one, and an async worker without shared memory would reset twice.
+    """
     return type(env) is SyncVectorEnv or (type(env) is AsyncVectorEnv and env.shared_memory)
 
 
 def _split(info: Any, n: int) -> list[dict[str, Any]]:
-    """From a dict of arrays, with masks under "_key", to a dict for each environment."""
+    """Turn Gymnasium's info, a dict of arrays with a mask under "_key" for each, into one dict per environment."""
     if not isinstance(info, dict):
         return [dict(each) for each in info]
     infos: list[dict[str, Any]] = [{} for _ in range(n)]
@@ -150,7 +163,7 @@ def _split(info: Any, n: int) -> list[dict[str, Any]]:
         if isinstance(value, dict) and key != "final_obs":
             rows = _split(value, n)
         elif isinstance(value, (dict, tuple)) and key == "final_obs":
-            rows = [_row(value, index) for index in range(n)]
+            rows = [take(value, index) for index in range(n)]
         else:
             batched = isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
             rows = deepcopy(value) if batched and len(value) == n else [value] * n
@@ -159,24 +172,10 @@ def _split(info: Any, n: int) -> list[dict[str, Any]]:
     return infos
 
 
-def _parts(value: Any) -> list[Any]:
-    return list(value.values()) if isinstance(value, dict) else list(value) if isinstance(value, tuple) else [value]
-
-
-def _rebuild(like: Any, parts: list[Any]) -> Any:
-    return (
-        dict(zip(like, parts, strict=True))
-        if isinstance(like, dict)
-        else tuple(parts)
-        if isinstance(like, tuple)
-        else parts[0]
-    )
-
-
 def _copy(value: Any) -> Any:
-    """As NumPy arrays of our own: an environment may rewrite its arrays in place."""
-    return _rebuild(value, [np.array(part) for part in _parts(value)])
+    """Copy to new NumPy arrays, since an environment may overwrite its own."""
+    return tree_map(np.array, tuple(value) if isinstance(value, tuple) else value)
 
 
-def _row(value: Any, index: int) -> Any:
-    return _rebuild(value, [part[index] for part in _parts(value)])
+def adapt_env(env: Any) -> Any:
+    return GymnasiumVecEnv(env) if isinstance(env, VectorEnv) else env

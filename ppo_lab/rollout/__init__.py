@@ -1,1 +1,1 @@
-"""Collection, the buffer, values and advantages."""
+"""Collecting a rollout: the loop, the collectors, the buffer, and then values and advantages."""

@@ -1,10 +1,10 @@
-"""SB3's rollout buffer, with a varying number of rows and a mask of the valid ones."""
+"""The rollout buffer: SB3's, with a varying number of steps, a mask of the valid samples, and deferred values."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Generator
+import math
+from collections.abc import Generator, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import google_crc32c
 import numpy as np
@@ -12,238 +12,301 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, RolloutBufferSamples
-from stable_baselines3.common.utils import explained_variance
 from torch import Tensor
 
-from ppo_lab.core.errors import UsageError
-from ppo_lab.core.samples import Rollout, Samples
-from ppo_lab.core.trees import Tree, leaves, length, take, tree_map
-from ppo_lab.rollout.resident import Resident
+from ppo_lab.engines.selector import EngineSelector
+from ppo_lab.errors import UsageError
+from ppo_lab.fields import Field, FlatRollout, step_fields
+from ppo_lab.policy.inspection import patched_method
+from ppo_lab.rollout.advantages import estimate_advantages, explained_variance
+from ppo_lab.rollout.device_storage import DeviceStorage
+from ppo_lab.rollout.values import Critic, DeferredCritic
+from ppo_lab.utils.trees import Tree, leaves, length, space_tree, take, tree_map
 
-PER_SAMPLE = ("values", "log_probs", "advantages", "returns")
+# The fields of SB3's minibatches, in their order, and all the fields that SB3's `reset` allocates.
+_SB3_MINIBATCH = ("observations", "actions", "values", "log_probs", "advantages", "returns")
+_SB3_FIELDS = (*_SB3_MINIBATCH, "rewards", "episode_starts")
+_SB3_METHODS = ("add", "get", "reset", "compute_returns_and_advantage", "_get_samples", "to_torch")
+
+
+class Truncations(NamedTuple):
+    """Episodes that a time limit cut. gamma * V(final observation) is added to the reward of each one's last step."""
+
+    steps: Any
+    envs: Any
+    gamma: Any
+    final_observations: Tree
+
+
+class _CompletedOnRead:
+    """A field that a callback may read in mid-rollout. Reading it first computes the values that were deferred."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, buffer: Any, owner: type | None = None) -> Any:
+        if buffer is None or self._name not in vars(buffer):
+            raise AttributeError(self._name)
+        if buffer._collecting:
+            buffer.complete_values(buffer.pos)
+        buffer._exposed |= self._name == "observations"
+        return vars(buffer)[self._name]
+
+    def __set__(self, buffer: Any, value: Any) -> None:
+        buffer._exposed |= self._name == "observations"
+        vars(buffer)[self._name] = value
 
 
 class Buffer(RolloutBuffer):
-    """Fields keep the shape (rows, n_envs, ...), also after `get`."""
+    """Holds one rollout in NumPy arrays. `HostCollector` fills it, and the update reads it through `flatten`.
 
-    valid: np.ndarray
-    resident: Resident | None = None
-    estimate: Callable[[Rollout], tuple[Tensor, Tensor]] | None = None
-    """Turns a rollout into advantages and returns."""
-    before_reading: Callable[[], None] | None = None
-    """Completes the rows so far, for a callback that looks at them in mid-rollout."""
-    max_rows = 0
-    _allocated: Tree = None
+    Each entry of `fields.step_fields` is an attribute of shape (steps, n_envs, ...), and keeps that shape after `get`.
+    A rollout goes through `open`, `start_collecting`, `store` for each step, `stop_collecting`, `complete_values`,
+    `close` and `compute_returns_and_advantage`. This class reads `vars(self)` where a read must have no side effect.
+    """
+
+    observations: Any = _CompletedOnRead()
+    values: Any = _CompletedOnRead()
+    rewards: Any = _CompletedOnRead()
+    valid: Any
+    """Which samples are trained on."""
+    max_steps = 0
     usual_count: int | None = None
-    """How many valid samples every rollout has; None where that varies."""
+    """The number of valid samples in every rollout, or None if it varies."""
 
-    @property
-    def observations(self) -> Tree:
-        self._complete()
-        self._exposed = True  # whoever reads them may edit them, so the device's copy no longer counts
-        return self._observations
+    _engines: EngineSelector | None = None
+    _critic: DeferredCritic | None = None
+    _collecting = False
+    _device_storage: DeviceStorage | None = None
+    _uploaded_steps = 0  # how many steps' observations are in `_device_storage`
+    _exposed = False  # whether other code has had the observations, and so may have edited or kept them
+    _reusable: Tree = None
 
-    @observations.setter
-    def observations(self, observations: Tree) -> None:
-        self._exposed = True
-        self._observations = observations
-
-    @property
-    def values(self) -> np.ndarray:
-        self._complete()
-        return self._values
-
-    @values.setter
-    def values(self, values: np.ndarray) -> None:
-        self._values = values
-
-    @property
-    def rewards(self) -> np.ndarray:
-        self._complete()
-        return self._rewards
-
-    @rewards.setter
-    def rewards(self, rewards: np.ndarray) -> None:
-        self._rewards = rewards
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        return step_fields(self.action_space)
 
     def reset(self) -> None:
         super().reset()
+        shape = (self.buffer_size, self.n_envs)
+        for name, field in self.fields.items():
+            if name not in _SB3_FIELDS:
+                setattr(self, name, np.zeros((*shape, *field.shape), field.dtype))
         if isinstance(self.action_space, spaces.Box) and self.actions.dtype not in (np.float32, np.float64):
-            self.actions = self.actions.astype(np.float32)  # the update needs the action that was sampled
-        self.valid = np.ones((self.buffer_size, self.n_envs), dtype=bool)
-        self.usual_count = self.valid.size
-        self.max_rows = self.buffer_size
-        self._exposed = False
-        self._allocated = None
-        self._mirrored = 0
+            self.actions = self.actions.astype(np.float32)  # the update needs the sampled action, not its integer part
+        self.valid[:] = True
+        self.usual_count, self.max_steps = self.valid.size, self.buffer_size
+        self._exposed, self._reusable, self._uploaded_steps = False, None, 0
 
-    def open(self, max_rows: int, usual_count: int | None, first: Tree) -> None:
-        """Start a rollout, whose first observations are `first`."""
-        self.buffer_size, spare = max_rows, None if self._exposed else self._allocated
+    def open(self, max_steps: int, usual_count: int | None, first: Tree) -> None:
+        """Empty the buffer for a rollout of up to `max_steps` steps, whose first observations are `first`."""
+        self.buffer_size, old = max_steps, None if self._exposed else self._reusable
         self.reset()
         self.usual_count = usual_count
-        self._observations = tree_map(_wide_enough, self._observations, first)
-        if spare is not None:  # nobody else holds it, and fresh pages would cost a twentieth of an Atari run
-            self._observations = tree_map(_reused, self._observations, spare)
-        self._allocated = self._observations
+        observations = tree_map(_wide_enough, vars(self)["observations"], first)
+        if old is not None:  # page faults in a new array would cost 5% of an Atari run
+            observations = tree_map(_reused, observations, old)
+        self._reusable = vars(self)["observations"] = observations
+
+    def use_device_storage(self, device: torch.device | None) -> None:
+        """Keep a copy of the rollout on this device for the update. With None, keep no copy."""
+        storage, capacity = self._device_storage, self.max_steps * self.n_envs
+        if storage is None or (storage.device, storage.capacity) != (device, capacity):
+            self._device_storage, self._uploaded_steps = None if device is None else DeviceStorage(device, capacity), 0
+
+    def start_collecting(self, engines: EngineSelector, critic: DeferredCritic) -> None:
+        self._engines, self._critic, self._collecting = engines, critic, True
+        self._valued_steps = 0
+        self._truncations: list[Truncations] = []
+
+    def stop_collecting(self) -> None:
+        self._collecting = False
+
+    def store(self, fields: Mapping[str, Any]) -> None:
+        """Write (n_envs, ...) arrays to their fields at the current step, `pos`."""
+        arrays, step = vars(self), self.pos
+        for name, values in fields.items():
+            arrays[name][step] = values
+
+    def store_observations(self, observations: Tree, on_device: Tree) -> None:
+        """Copy in the current step's observations. `on_device` is the engine's copy of them, if it has one."""
+        stored, step = vars(self)["observations"], self.pos
+        if isinstance(observations, dict):
+            for key, array in stored.items():
+                array[step] = np.reshape(observations[key], array.shape[1:])
+        else:
+            stored[step] = observations.reshape(stored.shape[1:])
+        if on_device is not None and self._device_storage is not None and self._uploaded_steps == step:
+            if step == 0:
+                self._uploaded = self._device_storage.slot(self._flat_observations(), "observations")
+                self._uploaded_by_step = tree_map(
+                    lambda slot, new: slot.view(-1, *new.shape), self._uploaded, on_device
+                )
+            tree_map(lambda steps, new: steps[step].copy_(new), self._uploaded_by_step, on_device)
+            self._uploaded_steps += 1
+        elif self._uploaded_steps > step:  # the step's observations are being replaced
+            self._uploaded_steps = step
+
+    def store_values(self, values: np.ndarray | None) -> None:
+        """Store the current step's values, which came with acting. None means that they are in place already."""
+        if self._valued_steps < self.pos:
+            self.complete_values(self.pos)
+        if values is not None:
+            vars(self)["values"][self.pos] = values
+        self._valued_steps = self.pos + 1
+
+    def add_truncation(self, env: int, gamma: float, final_observation: Tree) -> None:
+        """Note that a time limit cut an episode at the current step. The observation is a (1, ...) tensor."""
+        assert self._critic is not None
+        self._truncations.append(Truncations(self.pos, env, gamma, final_observation))
+        if len(self._truncations) >= self._critic.max_pending:
+            self._bootstrap(self._critic.current)
+
+    def complete_values(self, steps: int, policy_changed: bool = False) -> None:
+        """Compute the values that the first `steps` steps still lack, and bootstrap the truncated episodes."""
+        assert self._critic is not None
+        critic = self._critic.as_at_collection(policy_changed)
+        if (start := self._valued_steps) < steps:
+            values = critic(self.observations_between(start, steps))
+            vars(self)["values"][start:steps] = self._converted(values).reshape(-1, self.n_envs)
+            self._valued_steps = steps
+        self._bootstrap(critic)
 
     def close(self) -> None:
-        """Cut the fields down to the rows collected."""
-        self.buffer_size, self.full = self.pos, True
-        self._observations = take(self._observations, slice(self.pos))
-        for name in ("actions", "rewards", "episode_starts", "valid", *PER_SAMPLE):
-            setattr(self, name, getattr(self, name)[: self.pos])
+        """Cut the fields down to the steps that were collected."""
+        self.buffer_size, self.full, self._critic = self.pos, True, None
+        vars(self).update({name: take(vars(self)[name], slice(self.pos)) for name in ("observations", *self.fields)})
 
-    def store_observations(self, observations: Tree, uploaded: Tree) -> None:
-        """Copy in the next row, before an environment can overwrite it."""
-        if isinstance(observations, dict):
-            for key, store in self._observations.items():
-                store[self.pos] = np.reshape(observations[key], store.shape[1:])
-        else:
-            self._observations[self.pos] = observations.reshape(self._observations.shape[1:])
-        if uploaded is not None and self.resident is not None and self._mirrored == self.pos:
-            if self.pos == 0:
-                self._mirror = self.resident.slot(self._flat_observations(), "observations")
-                self._mirror_rows = tree_map(lambda slot, new: slot.view(-1, *new.shape), self._mirror, uploaded)
-            tree_map(lambda rows, new: rows[self.pos].copy_(new), self._mirror_rows, uploaded)
-            self._mirrored += 1
-        elif self._mirrored > self.pos:  # the row is being replaced
-            self._mirrored = self.pos
-
-    def store_outcome(
-        self, actions: np.ndarray, log_probs: np.ndarray, rewards: np.ndarray, starts: np.ndarray
-    ) -> None:
-        row = self.pos
-        self.actions[row] = actions.reshape(self.n_envs, -1)
-        self.log_probs[row], self._rewards[row], self.episode_starts[row] = log_probs, rewards, starts
-
-    def observations_between(self, start: int, stop: int) -> Tree:
-        """Flat tensors for a range of rows, from the device if they are there."""
-        store = self._mirror if self._is_mirrored(stop) else self._flat_observations()
-        return take(store, slice(start * self.n_envs, stop * self.n_envs))
-
-    def add_rewards(self, rows: Any, envs: Any, amounts: Any) -> None:
-        self._rewards[rows, envs] += amounts.cpu().numpy()
-
-    def store_values(self, start: int, values: Any) -> None:
-        values = values.cpu().numpy() if isinstance(values, Tensor) else values
-        self._values[start : start + values.size // self.n_envs] = values.reshape(-1, self.n_envs)
-
-    def compute_returns_and_advantage(self, last_values: Tensor, dones: np.ndarray) -> None:
-        if self.estimate is None:
+    def compute_returns_and_advantage(self, last_values: Tensor, dones: Any) -> None:
+        """Set `advantages` and `returns`. As in SB3, a callback may call this again after it has edited the rewards."""
+        if self._engines is None or replaced_method(self):
             return super().compute_returns_and_advantage(last_values, dones)
-        values = torch.as_tensor(self.values)
-        last = last_values.detach().cpu().reshape(1, -1)
-        ended = np.concatenate([self.episode_starts[1:] != 0, np.reshape(dones, (1, -1)) != 0])
-        rewards = torch.as_tensor(self.rewards, dtype=torch.float32)
-        next_values = torch.cat([values[1:], last])
-        rollout = Rollout(rewards, values, next_values, torch.from_numpy(ended), self.gamma, self.gae_lambda)
-        self.advantages, self.returns = (part.cpu().numpy() for part in self.estimate(rollout))
+        self.advantages, self.returns = map(
+            self._converted, estimate_advantages(self, last_values, dones, self._engines)
+        )
 
-    def samples(self, resident: Resident | None) -> Samples:
-        """The rollout as it stands now, edits included."""
+    def flatten(self, upload: bool = True) -> FlatRollout:
+        """The rollout for the update, with any edits. With `upload`, it is in the device storage if there is one."""
         shape = (self.buffer_size, self.n_envs)
         if np.shape(self.valid) != shape or self.valid.dtype != bool:
             raise UsageError(f"rollout_buffer.valid must be a boolean array of shape {shape}.")
-        envs, rows = np.nonzero(np.transpose(self.valid))
-        fields: dict[str, Any] = {name: self._flat(name).reshape(-1) for name in PER_SAMPLE}
-        fields["actions"] = self._flat("actions").reshape(-1, self.action_dim)
+        envs, steps = np.nonzero(np.transpose(self.valid))
+        fields = {name: self._flat(name, field) for name, field in self.fields.items() if field.in_update}
         observations = self._flat_observations()
-        if resident is not None:
-            fields = {name: resident.put(field, name) for name, field in fields.items()}
-            mirrored = resident is self.resident and self._is_mirrored(self.buffer_size)
-            observations = self._mirror if mirrored else resident.put(observations, "observations")
-        return Samples(
-            observations,
-            **fields,
-            indices=rows * self.n_envs + envs,
-            capacity=self.max_rows * self.n_envs,
-            ragged=len(rows) != self.usual_count,
-        )
+        if upload and (storage := self._device_storage) is not None:
+            fields = {name: storage.put(field, name) for name, field in fields.items()}
+            is_there = self._is_uploaded(self.buffer_size)
+            observations = self._uploaded if is_there else storage.put(observations, "observations")
+        return self._flat_rollout(fields | {"observations": observations}, steps * self.n_envs + envs)
+
+    def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
+        """Minibatches of the valid samples, in SB3's order, for users' code. Our update does not call this."""
+        assert self.full, "The rollout is still being collected."
+        samples = self.flatten(upload=False)
+        order = torch.as_tensor(samples.shuffled(len(samples.indices)))
+        fields = [samples.fields[name] for name in _SB3_MINIBATCH]
+        kind = DictRolloutBufferSamples if isinstance(fields[0], dict) else RolloutBufferSamples
+        for indices in order.split(batch_size or len(order)):
+            yield kind(*(tree_map(lambda leaf: leaf.to(self.device), take(field, indices)) for field in fields))
+
+    def observations_between(self, start: int, stop: int) -> Tree:
+        """The observations of a range of steps as (samples, ...) tensors, from the device if they are there."""
+        flat = self._uploaded if self._is_uploaded(stop) else self._flat_observations()
+        return take(flat, slice(start * self.n_envs, stop * self.n_envs))
 
     def some_observations(self, count: int) -> Tree:
         """Copies of up to `count` observations from all over the rollout, in the shapes that the policy is given."""
-        space, rows = self.observation_space, self.observations_between(0, self.buffer_size)
-        picked = take(rows, np.linspace(0, length(rows) - 1, min(count, length(rows))).astype(int))
-        parts = dict(space.spaces) if isinstance(space, spaces.Dict) else space
-        return tree_map(lambda leaf, part: leaf.reshape(len(leaf), *part.shape), picked, parts)
+        flat = self.observations_between(0, self.buffer_size)
+        picked = take(flat, np.linspace(0, length(flat) - 1, min(count, length(flat))).astype(int))
+        return tree_map(lambda leaf, part: leaf.reshape(-1, *part.shape), picked, space_tree(self.observation_space))
 
-    def edit_marks(self) -> list[Any]:
-        """Something that differs after any edit of the fields that the update reads."""
-        fields = [self.actions, self._values, self.log_probs, self.advantages, self.returns]
-        fields += leaves(self._observations) if self._exposed else []
-        return [(id(field), google_crc32c.value(np.asarray(field).tobytes())) for field in fields]
-
-    def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
-        """Minibatches of the valid samples, in SB3's order."""
-        assert self.full, "The rollout is still being collected."
-        samples = self.samples(None)
-        order = torch.as_tensor(samples.shuffled(len(samples.indices)))
-        kind = DictRolloutBufferSamples if isinstance(samples.observations, dict) else RolloutBufferSamples
-        fields = (samples.observations, samples.actions, *(getattr(samples, name) for name in PER_SAMPLE))
-        for indices in order.split(batch_size or len(order)):
-            yield kind(*(tree_map(lambda leaf: leaf.to(self.device), take(field, indices)) for field in fields))
+    def checksums(self) -> list[Any]:
+        """A value that changes with any edit to the fields that the update reads."""
+        arrays = [vars(self)[name] for name, field in self.fields.items() if field.in_update]
+        arrays += leaves(vars(self)["observations"]) if self._exposed else []
+        return [(id(array), google_crc32c.value(np.asarray(array).tobytes())) for array in arrays]
 
     def explained_variance(self) -> float:
         values, returns = (np.reshape(field, self.valid.shape)[self.valid] for field in (self.values, self.returns))
         return explained_variance(values, returns)
 
-    def stored_bytes(self, rows: int) -> int:
-        """The size of a rollout's copy on the device."""
-        observations = sum(leaf[0].nbytes for leaf in leaves(self._observations))
-        return rows * (observations + 4 * self.n_envs * (self.action_dim + len(PER_SAMPLE)))
+    def stored_bytes(self, steps: int) -> int:
+        """The size that a copy of `steps` steps would have on the device."""
+        observations = sum(leaf[0].nbytes for leaf in leaves(vars(self)["observations"]))
+        fields = sum(4 * math.prod(field.shape) for field in self.fields.values() if field.in_update)
+        return steps * (observations + self.n_envs * fields)
 
     def __getstate__(self) -> dict[str, Any]:
-        bound_to_engines = ("resident", "estimate", "before_reading", "_mirror", "_mirror_rows", "_allocated")
-        return {name: value for name, value in vars(self).items() if name not in bound_to_engines} | {"_mirrored": 0}
+        """A copy holds the data alone, and nothing of the engines or the device."""
+        dropped = ("_engines", "_critic", "_collecting", "_device_storage", "_uploaded", "_reusable", "fields")
+        return {name: value for name, value in vars(self).items() if not name.startswith(dropped)}
 
-    def _complete(self) -> None:
-        if self.before_reading is not None:
-            self.before_reading()
+    def _bootstrap(self, critic: Critic) -> None:
+        if (cut := self._take_truncations()) is not None:
+            values = self._converted(critic(cut.final_observations))
+            vars(self)["rewards"][cut.steps, cut.envs] += cut.gamma * values
 
-    def _is_mirrored(self, rows: int) -> bool:
-        return not self._exposed and self._mirrored >= rows > 0
+    def _take_truncations(self) -> Truncations | None:
+        """The truncations that have not been bootstrapped yet, joined into one."""
+        if not self._truncations:
+            return None
+        (steps, envs, gammas, finals), self._truncations = zip(*self._truncations, strict=True), []
+        joined = finals[0] if len(finals) == 1 else tree_map(lambda *parts: torch.cat(parts), *finals)
+        return Truncations(steps, envs, np.array(gammas, dtype=np.float32), joined)
 
-    def _flat(self, name: str) -> Tensor:
-        field = getattr(self, name)
-        if np.shape(field)[:2] != (self.buffer_size, self.n_envs):
-            shape = (self.buffer_size, self.n_envs)
-            raise UsageError(f"rollout_buffer.{name} has shape {np.shape(field)}, which does not start with {shape}.")
-        return torch.from_numpy(np.ascontiguousarray(field, dtype=np.float32))
+    def _converted(self, tensor: Tensor) -> Any:
+        """A result of the networks, in the type that this buffer's fields have."""
+        return tensor.cpu().numpy()
+
+    def _flat_rollout(self, fields: Mapping[str, Tree], indices: Any) -> FlatRollout:
+        return FlatRollout(fields, indices, self.max_steps * self.n_envs, ragged=len(indices) != self.usual_count)
+
+    def _is_uploaded(self, steps: int) -> bool:
+        return not self._exposed and self._uploaded_steps >= steps > 0
+
+    def _flat(self, name: str, field: Field) -> Tensor:
+        array, shape = getattr(self, name), (self.buffer_size, self.n_envs)
+        if np.shape(array)[:2] != shape:
+            raise UsageError(f"rollout_buffer.{name} has shape {np.shape(array)}, which does not start with {shape}.")
+        return torch.from_numpy(np.ascontiguousarray(array, dtype=field.dtype).reshape(-1, *field.shape))
 
     def _flat_observations(self) -> Tree:
-        if length(self._observations) != self.buffer_size:
+        observations = vars(self)["observations"]
+        if length(observations) != self.buffer_size:
             raise UsageError(f"rollout_buffer.observations must have {self.buffer_size} rows.")
-        return tree_map(lambda store: torch.from_numpy(np.ascontiguousarray(store)).flatten(0, 1), self._observations)
+        return tree_map(lambda array: torch.from_numpy(np.ascontiguousarray(array)).flatten(0, 1), observations)
 
 
 class DictBuffer(Buffer, DictRolloutBuffer):
-    """The same for dict observations."""
+    """`Buffer` for dict observations."""
 
 
-class FollowedSamples:
-    """Gives an update its samples before each epoch: the same object, until a field of the buffer is edited."""
+class EditFollower:
+    """The update calls this before each epoch for its samples. It flattens the buffer again if that was edited."""
 
-    def __init__(self, buffer: Buffer, resident: Resident | None, samples: Samples) -> None:
-        self._buffer, self._resident, self._samples = buffer, resident, samples
-        self._marks = buffer.edit_marks()
+    def __init__(self, buffer: Buffer, samples: FlatRollout) -> None:
+        self._buffer, self._samples, self._checksums = buffer, samples, buffer.checksums()
 
-    def __call__(self) -> Samples:
-        if (marks := self._buffer.edit_marks()) != self._marks:
-            fresh, names = self._buffer.samples(self._resident), ("observations", "actions", *PER_SAMPLE)
-            self._marks, self._samples = marks, replace(self._samples, **{name: getattr(fresh, name) for name in names})
+    def __call__(self) -> FlatRollout:
+        if (checksums := self._buffer.checksums()) != self._checksums:
+            self._checksums, self._samples = checksums, replace(self._samples, fields=self._buffer.flatten().fields)
         return self._samples
 
 
-def _reused(fresh: np.ndarray, spare: np.ndarray) -> np.ndarray:
-    if (fresh.shape, fresh.dtype) != (spare.shape, spare.dtype):
-        return fresh
-    spare.fill(0)
-    return spare
+def replaced_method(buffer: RolloutBuffer) -> str | None:
+    """The name of one of SB3's methods of the buffer that the user has patched, if there is one."""
+    return patched_method(buffer, _SB3_METHODS)
 
 
-def _wide_enough(store: np.ndarray, observations: np.ndarray) -> np.ndarray:
-    """VecNormalize returns floats from a space that still says integers."""
-    if np.asarray(observations).dtype.kind == "f" and store.dtype not in (np.float32, np.float64):
-        return np.zeros(store.shape, np.promote_types(np.asarray(observations).dtype, np.float16))
-    return store
+def _reused(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+    if (new.shape, new.dtype) != (old.shape, old.dtype):
+        return new
+    old.fill(0)
+    return old
+
+
+def _wide_enough(array: np.ndarray, observations: np.ndarray) -> np.ndarray:
+    """A float array in place of an integer one, if needed: `VecNormalize` returns floats for an integer space."""
+    if np.asarray(observations).dtype.kind == "f" and array.dtype not in (np.float32, np.float64):
+        return np.zeros(array.shape, np.promote_types(np.asarray(observations).dtype, np.float16))
+    return array

@@ -1,125 +1,133 @@
-"""The buffer of tensor environments: the same fields, as tensors that stay on their device."""
+"""The rollout buffer of tensor environments: the same fields, as tensors that stay on the device."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lab.core.errors import UsageError
-from ppo_lab.core.samples import Rollout, Samples
-from ppo_lab.core.trees import Tree, leaves, take, tree_map
-from ppo_lab.rollout.buffer import PER_SAMPLE, Buffer
-from ppo_lab.rollout.resident import Resident
+from ppo_lab.envs.tensor.device_env import DeviceEnv
+from ppo_lab.errors import UsageError
+from ppo_lab.fields import FlatRollout
+from ppo_lab.rollout.advantages import explained_variance
+from ppo_lab.rollout.buffer import Buffer, Truncations
+from ppo_lab.rollout.device_step import DeviceRolloutStep
+from ppo_lab.utils.trees import Tree, leaves, take, tree_map
 
-_FIELDS = ("observations", "actions", "rewards", "episode_starts", "valid", *PER_SAMPLE)
+if TYPE_CHECKING:
+    from ppo_lab.algorithm import PPO
 
 
 class TensorBuffer(Buffer):
-    """Allocated once, so that graphs can keep its addresses. Each rollout overwrites the one before."""
+    """A `Buffer` that `DeviceRolloutStep` writes to directly, and that the update reads without a copy.
 
-    storage: dict[str, Any] | None = None
-    rig: Any = None
-    """What steps into this storage. It lasts as long."""
+    Its storage is allocated once, since captured graphs keep its addresses. Each rollout overwrites the one before.
+    The fields are views of that storage.
+    """
+
+    _storage: dict[str, Any] | None = None
+    _step: DeviceRolloutStep | None = None
+    # On a CPU, the arrays under `_storage`. They keep the memory alive for the kernels if a tensor is moved to shared
+    # memory, as a `multiprocessing.Queue` does.
     _arrays: list[np.ndarray] | None = None
-    """On a CPU, the memory under `storage`. The kernels may still be reading it when a queue moves a field away."""
 
     def reset(self) -> None:
         self.pos, self.full = 0, False
-        for name, store in (self.storage or {}).items():
-            setattr(self, name, tree_map(lambda leaf: leaf, store))
+        for name, stored in (self._storage or {}).items():
+            setattr(self, name, tree_map(lambda leaf: leaf, stored))
 
-    def open(self, max_rows: int, usual_count: int | None, first: Tree) -> None:
-        shape = (max_rows, self.n_envs)
-        if self.storage is None or self._arrays is None or self.storage["valid"].shape != shape:
-            self.rig = self.storage = None
-            arrays = self._arrays = []
-
-            def zeros(*tail: int, dtype: torch.dtype = torch.float32) -> Tensor:
-                tensor = torch.zeros((*shape, *tail), dtype=dtype, device=self.device)
-                if not tensor.is_cpu:
-                    return tensor
-                arrays.append(tensor.numpy())
-                return torch.from_numpy(arrays[-1])
-
-            observations = tree_map(
-                lambda leaf: zeros(*(leaf.shape[1:] or (1,)), dtype=torch.as_tensor(leaf).dtype), first
-            )
-            special = {
-                "observations": observations,
-                "actions": zeros(self.action_dim),
-                "valid": zeros(dtype=torch.bool),
+    def open(self, max_steps: int, usual_count: int | None, first: Tree) -> None:
+        self.buffer_size = self.max_steps = max_steps
+        if self._storage is None or self._arrays is None or self._storage["valid"].shape != (max_steps, self.n_envs):
+            self._step = self._storage = None
+            self._arrays = []
+            observed = tree_map(lambda leaf: self._zeros(leaf.shape[1:] or (1,), torch.as_tensor(leaf).dtype), first)
+            self._storage = {"observations": observed} | {
+                name: self._zeros(field.shape, getattr(torch, field.dtype)) for name, field in self.fields.items()
             }
-            self.storage = {name: special[name] if name in special else zeros() for name in _FIELDS}
-        self.buffer_size = self.max_rows = max_rows
-        self.usual_count = usual_count
+        self.usual_count, self._bootstrapped_steps = usual_count, 0
         self.reset()
-        self.storage["valid"].fill_(True)
+        self.valid.fill_(True)
+
+    def device_step(self, model: PPO, first: Tree) -> DeviceRolloutStep:
+        """The object that steps the model's environments into this storage. It is kept for as long as it fits them."""
+        assert self._storage is not None
+        assert model.env is not None
+        pauses = model.tail == "pause" and model.max_mult > 1
+        if self._step is None or not self._step.fits(model.env, pauses):
+            env, squashed = DeviceEnv(model.env), model.policy.squash_output
+            self._step = DeviceRolloutStep(env, self._storage, self.action_space, first, squashed, pauses)
+        return self._step
+
+    def commit_step(self, gamma: float) -> None:
+        """Count the step that `DeviceRolloutStep` has stored. `gamma` discounts the values of final observations."""
+        self.pos, self._bootstrap_gamma = self.pos + 1, float(gamma)
 
     def add(self, *args: Any, **kwargs: Any) -> None:
         raise UsageError("The rollout of a tensor environment is stored on its device, and takes no `add`.")
 
+    def use_device_storage(self, device: torch.device | None) -> None:
+        """The rollout is on the device already."""
+
+    def stored_bytes(self, steps: int) -> int:
+        return 0
+
     def observations_between(self, start: int, stop: int) -> Tree:
-        return tree_map(lambda store: store[start:stop].flatten(0, 1), self._observations)
-
-    def store_values(self, start: int, values: Any) -> None:
-        self._values[start : start + values.numel() // self.n_envs] = values.view(-1, self.n_envs)
-
-    def add_rewards(self, rows: Any, envs: Any, amounts: Any) -> None:
-        self._rewards[rows, envs] += amounts
+        return tree_map(lambda stored: stored[start:stop].flatten(0, 1), vars(self)["observations"])
 
     def compute_returns_and_advantage(self, last_values: Tensor, dones: Any) -> None:
-        assert self.estimate is not None
-        fields: Any = (self.rewards, self.values, self.episode_starts)
-        rewards, values, starts = fields
-        ended = torch.cat([starts[1:], torch.as_tensor(dones, device=self.device).view(1, -1).to(starts)]) != 0
-        next_values = torch.cat([values[1:], last_values.view(1, -1)])
-        results = self.estimate(Rollout(rewards, values, next_values, ended, self.gamma, self.gae_lambda))
-        for name, result in zip(("advantages", "returns"), results, strict=True):
-            setattr(self, name, result)
-            setattr(self, name, self._stored(name)[: self.buffer_size])
+        super().compute_returns_and_advantage(last_values, dones)
+        self.advantages, self.returns = (self._stored(name)[: self.buffer_size] for name in ("advantages", "returns"))
 
-    def samples(self, resident: Resident | None) -> Samples:
-        stored = {name: self._stored(name) for name in ("observations", "actions", *PER_SAMPLE)}
-        flat = {name: tree_map(lambda leaf: leaf.flatten(0, 1), store) for name, store in stored.items()}
-        indices = self._stored("valid")[: self.buffer_size].flatten().nonzero().flatten()
-        capacity = self.max_rows * self.n_envs
-        return Samples(**flat, indices=indices, capacity=capacity, ragged=len(indices) != self.usual_count)
+    def flatten(self, upload: bool = True) -> FlatRollout:
+        fields = {name: tree_map(lambda leaf: leaf.flatten(0, 1), self._stored(name)) for name in self._in_update()}
+        return self._flat_rollout(fields, self._stored("valid")[: self.buffer_size].flatten().nonzero().flatten())
 
-    def edit_marks(self) -> list[Any]:
-        """Every engine reads the storage itself, so only a field that was replaced needs taking in."""
-        fields = [leaf for name in ("observations", "actions", *PER_SAMPLE) for leaf in leaves(getattr(self, name))]
-        stored = {leaf.data_ptr() for store in (self.storage or {}).values() for leaf in leaves(store)}
-        return [object() for field in fields if not torch.is_tensor(field) or field.data_ptr() not in stored]
+    def checksums(self) -> list[Any]:
+        """Every engine reads the storage itself, so an edit in place needs no notice. Only a replaced field counts."""
+        fields = [leaf for name in self._in_update() for leaf in leaves(getattr(self, name))]
+        addresses = {leaf.data_ptr() for stored in (self._storage or {}).values() for leaf in leaves(stored)}
+        return [object() for field in fields if not torch.is_tensor(field) or field.data_ptr() not in addresses]
 
     def explained_variance(self) -> float:
         valid, values, returns = (self._stored(name)[: self.buffer_size] for name in ("valid", "values", "returns"))
-        if not valid.all():
-            values, returns = values[valid], returns[valid]
-        spread, left = torch.stack([returns.var(correction=0), (returns - values).var(correction=0)]).tolist()
-        return np.nan if spread == 0 else 1 - left / spread
-
-    def stored_bytes(self, rows: int) -> int:
-        """It needs no copy."""
-        return 0
+        return explained_variance(*((values, returns) if valid.all() else (values[valid], returns[valid])))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"rig": None, "_arrays": None}
+        return super().__getstate__() | {"_step": None, "_arrays": None}
+
+    def _in_update(self) -> list[str]:
+        return ["observations", *(name for name, field in self.fields.items() if field.in_update)]
+
+    def _take_truncations(self) -> Truncations | None:
+        start, self._bootstrapped_steps = self._bootstrapped_steps, self.pos
+        if self._step is None or not self._step.time_limit or start == self.pos:
+            return None
+        steps, envs, finals = self._step.truncations(start, self.pos)
+        return Truncations(steps, envs, self._bootstrap_gamma, finals) if len(steps) else None
+
+    def _converted(self, tensor: Tensor) -> Any:
+        return tensor
+
+    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        tensor = torch.zeros((self.max_steps, self.n_envs, *shape), dtype=dtype, device=self.device)
+        if not tensor.is_cpu or self._arrays is None:
+            return tensor
+        self._arrays.append(tensor.numpy())
+        return torch.from_numpy(self._arrays[-1])
 
     def _stored(self, name: str) -> Tree:
-        """A field's whole storage, after taking in whatever a callback has put in the field's place."""
-        assert self.storage is not None
-        store = self.storage[name]
-        for slot, field in zip(
-            leaves(take(store, slice(self.buffer_size))),
-            leaves(tree_map(lambda _, new: new, store, getattr(self, name))),
-            strict=True,
-        ):
+        """A field's whole storage. If a callback has replaced the field, its new contents are copied in first."""
+        assert self._storage is not None
+
+        def copy_in(slot: Tensor, field: Any) -> None:
             field = torch.as_tensor(field)
             if field.shape != slot.shape:
                 raise UsageError(f"rollout_buffer.{name} has shape {tuple(field.shape)}, not {tuple(slot.shape)}.")
             if field.data_ptr() != slot.data_ptr():
                 slot.copy_(field)
-        return store
+
+        tree_map(copy_in, take(self._storage[name], slice(self.buffer_size)), getattr(self, name))
+        return self._storage[name]

@@ -1,128 +1,85 @@
-"""The values stage: the critic runs in chunks over all that was collected."""
-
-from __future__ import annotations
+"""Batched values: the critic runs once over a whole rollout, in large chunks, instead of at every step."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ppo_lab.core.devices import upload
-from ppo_lab.core.engine import Team
-from ppo_lab.core.networks import Networks
-from ppo_lab.core.trees import Tree, length, take, tree_map
-from ppo_lab.core.weights import WeightsCopy
-from ppo_lab.rollout.buffer import Buffer
+from ppo_lab.engines.selector import EngineSelector
+from ppo_lab.policy.actor_critic import ActorCritic
+from ppo_lab.utils.memory import upload
+from ppo_lab.utils.snapshots import WeightsCopy
+from ppo_lab.utils.trees import Tree, length, take, tree_map
+
+Critic = Callable[[Tree], Tensor]
+"""From (n, ...) observations to (n,) values."""
 
 _PROBES = 32
 
 
-class _Truncation(NamedTuple):
-    row: int
-    env: int
-    gamma: float
-    observation: Tree
+class DeferredCritic:
+    """The critic of one rollout. The buffer calls it for the values that were not computed while acting.
 
-
-class Valuer:
-    """Fills in the values of one rollout, as late as it can.
-
-    Values belong to the weights that acted. So if a callback edits the critic, the rows so far are valued with a
-    copy from before the edit.
+    A step's value must come from the weights that the critic had at that step. If a callback runs between the steps,
+    it might edit them, so a copy is kept, and the steps before an edit get their values from that copy.
     """
 
-    def __init__(self, team: Team, buffer: Buffer, guard: bool) -> None:
-        self._team = team
-        self._buffer = buffer
-        self._valued = 0
-        self._truncations: list[_Truncation] = []
-        self.more_truncations: Callable[[], tuple[Any, Any, float, Tree] | None] = lambda: None
-        """Hands over, as rows, environments, gamma and final observations, those that a collector has kept itself."""
-        self._copy = _CriticCopy(team.networks) if guard and team.defers_values else None
+    def __init__(self, engines: EngineSelector, has_callback: bool) -> None:
+        self._engines = engines
+        self._copy = _CriticCopy(engines.networks) if has_callback and engines.context.defers_values else None
 
-    def acted(self, row: int, values: np.ndarray | None) -> None:
-        """Take the values that came with acting. None if they are in the buffer already."""
-        if self._valued < row:
-            self.catch_up(row)
-        if values is not None:
-            self._buffer.store_values(row, values)
-        self._valued = row + 1
+    @property
+    def max_pending(self) -> int:
+        """How many final observations may wait for their values."""
+        return self._engines.context.chunk_size if self._engines.context.defers_values else 1
 
-    def truncated(self, row: int, env: int, gamma: float, final_observation: Tree) -> None:
-        """Note an episode that a time limit cut: gamma V(final observation) will join that step's reward."""
-        observation = self._team.networks.policy.obs_to_tensor(final_observation)[0]
-        self._truncations.append(_Truncation(row, env, gamma, tree_map(torch.clone, observation)))
-        if not self._team.defers_values or len(self._truncations) >= self._team.chunk_rows:
-            self._bootstrap(self._team.values)
+    def current(self, observations: Tree) -> Tensor:
+        """Values from the weights as they are now."""
+        return self._in_chunks(self._engines.values, observations)
 
-    def after_callback(self, rows: int, replaced: bool) -> None:
-        if self._copy is not None and (replaced or self._copy.looks_edited()):
-            self.catch_up(rows, replaced)
+    def is_stale(self, policy_changed: bool) -> bool:
+        """Whether the steps that still lack values were taken with other weights. This is cheap, and can miss edits."""
+        return self._copy is not None and (policy_changed or self._copy.looks_edited())
 
-    def catch_up(self, rows: int, replaced: bool = False) -> None:
-        """Value everything in the first `rows` rows that still waits."""
-        critic = self._team.values
-        if self._copy is not None and (replaced or self._copy.looks_edited()):
-            critic = self._copy.values
-            self._copy = _CriticCopy(self._team.networks) if self._team.defers_values else None
-        if self._valued < rows:
-            observations = self._buffer.observations_between(self._valued, rows)
-            self._buffer.store_values(self._valued, self._in_chunks(critic, observations))
-            self._valued = rows
-        self._bootstrap(critic)
+    def as_at_collection(self, policy_changed: bool) -> Critic:
+        """The critic for all steps that still lack values. From here on, the current weights count as the critic's."""
+        if self._copy is None or not self.is_stale(policy_changed):
+            return self.current
+        old, engines = self._copy, self._engines
+        self._copy = _CriticCopy(engines.networks) if engines.context.defers_values else None
+        return partial(self._in_chunks, old.values)
 
-    def finish(self, last_observations: Tree) -> Tensor:
-        """Complete the buffer's values, and return those of the observations that follow it."""
-        self.catch_up(self._buffer.pos)
-        if self._copy is not None and self._copy.differs():
-            self._team.stop_deferring("a callback edits the critic in place while a rollout is collected")
-        observations = tree_map(torch.as_tensor, last_observations)
-        if not self._team.defers_values:
-            return self._team.values(observations)
-        return self._in_chunks(self._team.values, observations)
+    def missed_an_edit(self) -> bool:
+        """Compare every weight with the copy, to find an edit that `is_stale` did not see."""
+        return self._copy is not None and self._copy.weights.differs()
 
-    def _bootstrap(self, critic: Callable[[Tree], Tensor]) -> None:
-        if self._truncations:
-            rows, envs, gammas, observations = zip(*self._truncations, strict=True)
-            self._truncations = []
-            joined = observations[0] if len(rows) == 1 else tree_map(lambda *parts: torch.cat(parts), *observations)
-            values = self._in_chunks(critic, joined).cpu()
-            self._buffer.add_rewards(rows, envs, torch.from_numpy(np.array(gammas, dtype=np.float32)) * values)
-        if (kept := self.more_truncations()) is not None:
-            self._buffer.add_rewards(kept[0], kept[1], float(kept[2]) * self._in_chunks(critic, kept[3]))
-
-    def _in_chunks(self, critic: Callable[[Tree], Tensor], observations: Tree) -> Tensor:
-        size = self._team.chunk_rows
+    def _in_chunks(self, critic: Critic, observations: Tree) -> Tensor:
+        size = self._engines.context.chunk_size
         starts = range(0, length(observations), size)
         return torch.cat([critic(take(observations, slice(start, start + size))) for start in starts])
 
 
 class _CriticCopy:
-    def __init__(self, networks: Networks) -> None:
+    """A copy of the critic's weights, with a quick test of whether the originals have been edited since."""
+
+    def __init__(self, networks: ActorCritic) -> None:
         self._networks = networks
-        self._saved = WeightsCopy(networks.critic())
-        self._live = list(self._saved.of)
-        # An edit through `.data` leaves no version behind. On a CPU, a few numbers of each tensor show it cheaply.
-        on_host = [tensor.detach().reshape(-1) for tensor in self._live if tensor.device.type == "cpu"]
+        self.weights = WeightsCopy(networks.critic())
+        # An edit through `.data` does not raise a tensor's version. On a CPU, a few of its entries show one cheaply.
+        on_host = [tensor.detach().reshape(-1) for tensor in self.weights.live if tensor.device.type == "cpu"]
         self._probes = [flat[:: len(flat) // _PROBES + 1] for flat in on_host]
-        self._marks = self._mark()
+        self._at_copy = self._probe()
 
     def looks_edited(self) -> bool:
-        return self._mark() != self._marks
-
-    def differs(self) -> bool:
-        return not all(
-            torch.allclose(live, saved, rtol=0, atol=0, equal_nan=True) for live, saved in self._saved.of.items()
-        )
+        return self._probe() != self._at_copy
 
     def values(self, observations: Tree) -> Tensor:
-        networks = self._networks
-        observations = tree_map(lambda leaf: upload(leaf, networks.device), observations)
-        with self._saved.standing_in():
-            return networks.values(observations)
+        observations = tree_map(lambda leaf: upload(leaf, self._networks.device), observations)
+        with self.weights.swapped_in():
+            return self._networks.values(observations)
 
-    def _mark(self) -> list[Any]:
-        probed = torch.cat(self._probes).numpy().tobytes() if self._probes else b""
-        return [probed, *[tensor._version for tensor in self._live]]
+    def _probe(self) -> list[Any]:
+        entries = torch.cat(self._probes).numpy().tobytes() if self._probes else b""
+        return [entries, *[tensor._version for tensor in self.weights.live]]

@@ -1,1 +1,1 @@
-"""Phases, their optimizers, and the minibatch loop."""
+"""The update: its phases, their optimizers, and the minibatch loop."""

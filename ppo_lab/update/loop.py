@@ -1,24 +1,70 @@
-"""The minibatch loop, the same for every engine."""
+"""The loop over epochs and minibatches, which is the same for every engine, and the statistics that it gathers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import filterfalse, zip_longest
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from ppo_lab.core.engine import KL, STATS, Job, Stepper, Team
-from ppo_lab.core.errors import UsageError
-from ppo_lab.core.phase import Phase
-from ppo_lab.core.ranks import Ranks, ranks
-from ppo_lab.core.recipe import Recipe
-from ppo_lab.core.samples import Samples
-from ppo_lab.update.statistics import Epoch, read, summarize
+from ppo_lab.distributed import Ranks, ranks
+from ppo_lab.engines.selector import EngineSelector
+from ppo_lab.fields import FlatRollout
+from ppo_lab.interfaces import CLIP_FRACTION, KL, LOSS, STAT_OF_TERM, STATS, PhaseInputs, UpdateStep
+from ppo_lab.variant.combined import CombinedVariant
+from ppo_lab.variant.phase import ACTOR_TERMS, Phase
+
+
+@dataclass
+class Epoch:
+    """The statistics of one epoch's minibatches, and the name of each entry."""
+
+    names: list[str]
+    minibatches: list[Any] = field(default_factory=list)
+    """A vector for each minibatch. After the entries in `STATS` it may be short, or NaN where a name was not logged."""
+
+
+def fetch_statistics(epochs: Sequence[Epoch]) -> None:
+    """Replace the vectors that are tensors with arrays, in a single transfer from the device."""
+    if waiting := [epoch for epoch in epochs if isinstance(epoch.minibatches[0], Tensor)]:
+        vectors = [vector for epoch in waiting for vector in epoch.minibatches]
+        flat, start = (torch.cat(vectors) if len(vectors) > 1 else vectors[0]).cpu().numpy(), 0
+        for epoch in waiting:
+            for index, vector in enumerate(epoch.minibatches):
+                epoch.minibatches[index] = flat[start : start + vector.numel()]
+                start += vector.numel()
+
+
+def summarize(epochs: Sequence[Epoch], terms: frozenset[str]) -> dict[str, float]:
+    """The mean of each statistic over all minibatches.
+
+    As in SB3, the KL is over the last epoch only, and the loss is the last minibatch's.
+    """
+    # In plain Python: this runs after every epoch for some variants, on so few numbers that NumPy would be slower.
+    minibatches = [vector.tolist() for epoch in epochs for vector in epoch.minibatches]
+    columns = list(zip_longest(*minibatches, fillvalue=math.nan))
+    columns[KL], columns[LOSS] = columns[KL][-len(epochs[-1].minibatches) :], columns[LOSS][-1:]
+    shown = [index for term, index in STAT_OF_TERM.items() if term in terms]
+    shown += [KL, CLIP_FRACTION, LOSS] if terms & ACTOR_TERMS else [LOSS]
+    logged: dict[str, list[float]] = {}
+    start = 0
+    for epoch in epochs:
+        for name, column in zip(epoch.names[len(STATS) :], columns[len(STATS) :], strict=False):
+            logged.setdefault(name, []).extend(filterfalse(math.isnan, column[start : start + len(epoch.minibatches)]))
+        start += len(epoch.minibatches)
+    named = {STATS[index]: columns[index] for index in shown} | {name: each for name, each in logged.items() if each}
+    return {name: sum(values) / len(values) for name, values in named.items()}
 
 
 @dataclass
 class PhaseRun:
+    """What has happened so far in one phase of an update. `phase` is the latest that `after_epoch` returned."""
+
     phase: Phase
     epochs: list[Epoch] = field(default_factory=list)
     stopped_at_kl: float | None = None
@@ -29,56 +75,59 @@ class PhaseRun:
 
     @property
     def gradient_steps(self) -> int:
-        return sum(len(epoch.rows) for epoch in self.epochs) - (self.stopped_at_kl is not None)
+        """The minibatch at which `target_kl` stopped the phase took no step."""
+        return sum(len(epoch.minibatches) for epoch in self.epochs) - (self.stopped_at_kl is not None)
 
 
 def run_phase(
-    phase: Phase, samples: Callable[[], Samples], job_for: Callable[[Phase, Samples], Job], team: Team, recipe: Recipe
+    phase: Phase,
+    samples: Callable[[], FlatRollout],
+    inputs_for: Callable[[Phase, FlatRollout], PhaseInputs],
+    engines: EngineSelector,
+    variant: CombinedVariant,
 ) -> PhaseRun:
+    """Run a phase's epochs on the update's engine. `inputs_for` finds the phase's optimizers."""
     run = PhaseRun(phase)
-    group, hooked = ranks(), recipe.replaces("after_epoch")
+    group, hooked = ranks(), variant.replaces("after_epoch")
     while not run.is_over:
-        job = job_for(run.phase, samples())
-        stepper = team.stepper(job)
+        inputs = inputs_for(run.phase, samples())
+        update_step = engines.update_step(inputs)
         try:
-            run_epoch(run, job.samples, stepper, group)
-            # The job serves on, unless the samples were edited or `after_epoch` may change anything.
-            while not (run.is_over or hooked) and samples() is job.samples:
-                run_epoch(run, job.samples, stepper, group)
+            run_epoch(run, inputs.samples, update_step, group)
+            # Keep the same update step, unless the samples were edited or `after_epoch` has to run.
+            while not (run.is_over or hooked) and samples() is inputs.samples:
+                run_epoch(run, inputs.samples, update_step, group)
         finally:
-            stepper.finish()
+            update_step.finish()
         if hooked:
-            run.phase = after_epoch(run.phase, run.epochs[-1], recipe, group)
+            run.phase = after_epoch(run.phase, run.epochs[-1], variant, group)
     return run
 
 
-def run_epoch(run: PhaseRun, samples: Samples, stepper: Stepper, group: Ranks) -> None:
-    """One pass over the samples, which is added to `run`. It ends early at `target_kl`."""
+def run_epoch(run: PhaseRun, samples: FlatRollout, update_step: UpdateStep, group: Ranks) -> None:
+    """One pass over the samples, whose statistics are added to `run`. It ends early if the KL exceeds the target."""
     target_kl = run.phase.target_kl
     size, total = samples.minibatches(run.phase.batch_size)
-    order = stepper.order(samples.shuffled(total))
-    epoch = Epoch(stepper.names)
+    order = update_step.order(samples.shuffled(total))
+    epoch = Epoch(update_step.names)
     for start in range(0, total, size):
-        stats = stepper.gradient(order[start : start + size])
-        if group.size > 1:  # the KL travels with the gradient, so that all ranks stop together
-            group.average([*stepper.grads(), torch.as_tensor(stats)[: len(STATS)]])
-        epoch.rows.append(stats)
+        stats = update_step.gradient(order[start : start + size])
+        if group.size > 1:  # the statistics are averaged too, so that `target_kl` stops all ranks together
+            group.average([*update_step.grads(), torch.as_tensor(stats)[: len(STATS)]])
+        epoch.minibatches.append(stats)
         if target_kl is not None and (kl := np.float32(float(stats[KL]))) > 1.5 * target_kl:
             run.stopped_at_kl = float(kl)
             break
-        stepper.apply()
+        update_step.apply()
     run.epochs.append(epoch)
 
 
-def after_epoch(phase: Phase, epoch: Epoch, recipe: Recipe, group: Ranks) -> Phase:
-    read([epoch])
+def after_epoch(phase: Phase, epoch: Epoch, variant: CombinedVariant, group: Ranks) -> Phase:
+    """Show the variant an epoch's mean statistics, over all ranks. Returns the phase for the remaining epochs."""
+    fetch_statistics([epoch])
     stats = summarize([epoch], phase.terms)
     if group.size > 1:
         summaries = group.gather(stats)
         names = dict.fromkeys(name for summary in summaries for name in summary)
         stats = {name: float(np.mean([summary[name] for summary in summaries if name in summary])) for name in names}
-    changed = recipe.decider("after_epoch").after_epoch(phase, stats)
-    recipe.pin_state()
-    if changed is not None and not isinstance(changed, Phase):
-        raise UsageError(f"after_epoch of the variant {recipe.name} must return a Phase or None, not {changed!r}.")
-    return changed or phase
+    return variant.after_epoch(phase, stats)

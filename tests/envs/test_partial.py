@@ -12,8 +12,8 @@ from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 import ppo_lab
-from ppo_lab.core.trees import take
 from ppo_lab.envs import partial_step
+from ppo_lab.utils.trees import take
 from tests.helpers import build, gap
 from tests.toys import VECTOR, Noise
 

@@ -124,7 +124,7 @@ def test_no_worker_outlives_its_parent(number):
 
 
 def test_memory_that_cannot_be_had_gets_a_message(monkeypatch):
-    monkeypatch.setattr("ppo_lab.envs.pool.open_memory", lambda: os.open("/dev/full", os.O_RDWR))
+    monkeypatch.setattr("ppo_lab.envs.multiprocess.pool.open_memory", lambda: os.open("/dev/full", os.O_RDWR))
     with pytest.raises(ValueError, match=r"shared memory.*No space left"):
         failing(None)
 

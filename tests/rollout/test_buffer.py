@@ -11,22 +11,10 @@ from hypothesis import strategies as st
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import ppo_lab
-from ppo_lab.core import networks
+from ppo_lab.policy import actor_critic
 from tests.helpers import ENGINES, Hooks, build, gap, vec
+from tests.rollout.helpers import collect
 from tests.toys import Matching, Noise, Scripted
-
-
-def collect(lengths, truncates=False, steps=1, **settings):
-    env = DummyVecEnv([partial(Scripted, length, truncates) for length in lengths])
-    settings = {"n_steps": 4, "batch_size": 4, "n_epochs": 1, "gamma": 0.5, "gae_lambda": 1.0} | settings
-    model = ppo_lab.PPO("MlpPolicy", env, learning_rate=0.0, policy_kwargs={"net_arch": []}, **settings)
-    with torch.no_grad():
-        model.policy.value_net.weight.fill_(1)
-        model.policy.value_net.bias.fill_(10)
-    logged = {}
-    model.dump_logs = lambda _: logged.update(model.logger.name_to_value)
-    return model.learn(steps), model.rollout_buffer, logged
-
 
 WHOLE_3, WHOLE_5 = [1.75, 1.5, 1], [1.9375, 1.875, 1.75, 1.5, 1]
 
@@ -82,42 +70,13 @@ def test_collection_stops_when_all_are_finished(lengths, n_steps, max_mult):
     assert len(buffer.valid) == max(ends)
 
 
-@pytest.mark.parametrize(
-    ("settings", "sizes"), [({"max_mult": 2}, [5, 5, 5]), ({"max_mult": 2, "tail": "drop"}, [5, 3]), ({}, [5, 3])]
-)
-def test_the_last_minibatch_is_filled_only_where_the_count_varies(settings, sizes):
-    seen = []
-
-    class Spy(ppo_lab.Variant):
-        def extra_loss(self, batch):
-            seen.append(batch.returns.tolist())
-
-    collect([3, 5], batch_size=5, variant=Spy, engine="eager", **settings)
-    assert list(map(len, seen)) == sizes
-    if len(sizes) == 3:
-        assert seen[2][2:] == seen[0][:3]
-
-
-@pytest.mark.parametrize("engine", ENGINES)
-def test_rows_marked_invalid_are_never_trained_on(engine):
-    def spoil(value):
-        def edit(callback):
-            buffer = callback.model.rollout_buffer
-            buffer.valid[::3] = False
-            buffer.returns[::3] = buffer.advantages[::3] = buffer.observations[::3] = value
-
-        return build(engine=engine).learn(64, Hooks(end=edit))
-
-    assert gap(spoil(np.nan), spoil(0)) == 0
-
-
 @pytest.mark.parametrize("engine", ENGINES)
 def test_values_come_in_bounded_chunks(engine, monkeypatch):
     whole = build(engine=engine).learn(64)
-    monkeypatch.setattr(networks, "_MAX_CHUNK_ROWS", 5)
+    monkeypatch.setattr(actor_critic, "_MAX_CHUNK_SIZE", 5)
     model, sizes = build(engine=engine), []
-    values = model._engines().values
-    model._engines().values = lambda observations: sizes.append(len(observations)) or values(observations)
+    values = model._trainer.engines.values
+    model._trainer.engines.values = lambda observations: sizes.append(len(observations)) or values(observations)
     assert gap(model.learn(64), whole) < 1e-5
     assert max(sizes) == 5
 

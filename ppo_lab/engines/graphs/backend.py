@@ -11,16 +11,18 @@ Function = Callable[[], list[Tensor]]
 
 
 class Backend(Protocol):
+    """Captures and replays functions on one kind of device. `Cuda` and `Rehearsal` implement it."""
+
     device: torch.device
 
     def staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Host memory that a graph may copy to and from."""
 
-    def aside(self) -> AbstractContextManager[Any]:
-        """Where warm-up runs: on the stream that captures."""
+    def side_stream(self) -> AbstractContextManager[Any]:
+        """A context that runs on the stream that will capture. The warm-up must run there too."""
 
     def forbidding_syncs(self) -> AbstractContextManager[Any]:
-        """Within this, an operator that waits for the device raises RuntimeError."""
+        """A context in which an operator that waits for the device raises RuntimeError."""
 
     def capture(
         self, fn: Function, pool: str, generators: Sequence[torch.Generator] = ()
@@ -36,4 +38,5 @@ class Backend(Protocol):
     def release(self) -> None:
         """Forget the pools, once every graph is gone."""
 
-    def free_bytes(self) -> float: ...
+    def free_bytes(self) -> float:
+        """The memory that is free on the device."""

@@ -1,4 +1,4 @@
-"""Streams, pools and pinned memory: the only code that a rehearsal does not run."""
+"""Capturing on a GPU: streams, memory pools and pinned memory. This is the only code that a rehearsal does not run."""
 
 import gc
 import warnings
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppo_lab.core.memory import available_bytes
 from ppo_lab.engines.graphs.backend import Function
+from ppo_lab.utils.memory import available_bytes
 
 # Up to torch 2.11, the allocator of pinned memory keeps a pointer to a graph whose capture failed.
 _failed_graphs: list[torch.cuda.CUDAGraph] = []
@@ -29,7 +29,7 @@ class Cuda:
         return torch.zeros(shape, dtype=dtype, device="cpu", pin_memory=True)
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def side_stream(self) -> Iterator[None]:
         torch.cuda.synchronize(self.device)
         try:
             with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
@@ -51,7 +51,7 @@ class Cuda:
         self, fn: Function, pool: str, generators: Sequence[torch.Generator] = ()
     ) -> tuple[Callable[[], None], list[Tensor]]:
         graph, handle = torch.cuda.CUDAGraph(), self._pools.setdefault(pool, torch.cuda.graph_pool_handle())
-        with self.aside(), _no_garbage_collection():
+        with self.side_stream(), _no_garbage_collection():
             torch.cuda.empty_cache()  # a graph's pool cannot use the memory that the warm-up has left in the cache
             try:
                 with _capturing(graph, handle, generators):
@@ -72,7 +72,10 @@ class Cuda:
         return available_bytes(self.device)
 
     def _recover(self, failed: torch.cuda.CUDAGraph, pool: str, generators: Sequence[torch.Generator]) -> None:
-        """When CUDA refuses a capture, torch's allocator and generators go on as if it were still under way."""
+        """Clean up after a failed capture.
+
+        Torch's allocator and generators would go on as if it were still under way.
+        """
         handle = self._pools.pop(pool)
         with suppress(RuntimeError):  # torch has already stopped allocating to the pool
             torch._C._cuda_endAllocateToPool(self._index, handle)
@@ -86,7 +89,7 @@ class Cuda:
 
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, pool: Any, generators: Sequence[torch.Generator]) -> Iterator[None]:
-    """Unlike `torch.cuda.graph`, this raises the error that broke the capture, which has the user's line."""
+    """Capture in this context. Unlike `torch.cuda.graph`, it raises the original error, which has the user's line."""
     for generator in generators:
         graph.register_generator_state(generator)
     # "thread_local" lets other threads, such as a renderer's, go on calling CUDA meanwhile.

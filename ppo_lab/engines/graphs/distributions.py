@@ -1,4 +1,4 @@
-"""SB3's action distributions as a graph holds them: the same numbers and the same draws, from fewer operators."""
+"""SB3's action distributions, rewritten with fewer operators for capture. They give the same numbers and draws."""
 
 from __future__ import annotations
 
@@ -10,32 +10,36 @@ import torch
 from stable_baselines3.common import distributions as sb3
 from torch import Tensor
 
-from ppo_lab.core.distributions import categorical
+from ppo_lab.policy.distributions import categorical
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 
 
 def _categorical(logits: Tensor) -> torch.distributions.Categorical:
-    """On a CPU a run must follow SB3's, whose way of normalising rounds differently once the logits are large."""
+    """On a CPU, normalise the logits as SB3 does. The shorter way rounds differently once the logits are large."""
     if logits.is_cpu:
         return categorical(logits - logits.logsumexp(-1, keepdim=True), normalized=True)
     return categorical(logits)
 
 
 class _Categorical(sb3.CategoricalDistribution):
+    """SB3's categorical distribution, over the one in `policy/distributions.py`."""
+
     def proba_distribution(self, action_logits: Tensor) -> Self:
         self.distribution = _categorical(action_logits)
         return self
 
 
 class _MultiCategorical(sb3.MultiCategoricalDistribution):
+    """SB3's distribution for MultiDiscrete actions, over the same."""
+
     def proba_distribution(self, action_logits: Tensor) -> Self:
         self.distribution = [_categorical(part) for part in action_logits.split(list(self.action_dims), dim=1)]
         return self
 
 
 class _DiagGaussian(sb3.DiagGaussianDistribution):
-    """Works from `log_std`, where torch's `Normal` takes the logarithm of its exponential for every sample."""
+    """Uses `log_std` directly, where torch's `Normal` takes the logarithm of the deviation for every sample."""
 
     def proba_distribution(self, mean_actions: Tensor, log_std: Tensor) -> Self:
         self.distribution = torch.distributions.Normal(mean_actions, log_std.exp(), validate_args=False)
@@ -59,9 +63,12 @@ _WITH_FEWER_OPERATORS: dict[type, Any] = {
 
 
 def for_capture(distribution: sb3.Distribution) -> Any:
-    """A copy, so that the policy's own distribution never holds a tensor that a replay overwrites."""
-    stand_in = copy.copy(distribution)
-    stand_in.__class__ = _WITH_FEWER_OPERATORS.get(type(distribution), type(distribution))
-    if isinstance(stand_in, sb3.StateDependentNoiseDistribution):
-        stand_in.full_std = True  # one column broadcasts as well as its copies, which SB3 makes on the host
-    return stand_in
+    """The distribution to capture.
+
+    It is a copy, so that the policy's own never holds a tensor that a replay overwrites.
+    """
+    captured = copy.copy(distribution)
+    captured.__class__ = _WITH_FEWER_OPERATORS.get(type(distribution), type(distribution))
+    if isinstance(captured, sb3.StateDependentNoiseDistribution):
+        captured.full_std = True  # else SB3 repeats one column, with a host tensor; broadcasting does the same
+    return captured

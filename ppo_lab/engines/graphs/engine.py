@@ -1,160 +1,151 @@
-"""The `cuda_graph` engine, and `rehearsal`, which is the same code over a recorder."""
+"""The `cuda_graph` engine, and `rehearsal`, which runs the same code on a CPU for tests."""
 
 from __future__ import annotations
 
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from ppo_lab.core import maths
-from ppo_lab.core.engine import Acted, Job
-from ppo_lab.core.errors import Unsuited, on_made_up_data
-from ppo_lab.core.networks import Networks
-from ppo_lab.core.recipe import Recipe
-from ppo_lab.core.samples import Rollout
-from ppo_lab.core.simulator import Rig
-from ppo_lab.core.trees import Tree, leaves, length, tree_map
+from ppo_lab import maths
 from ppo_lab.engines.graphs.audit import audit
+from ppo_lab.engines.graphs.cache import GraphCache
 from ppo_lab.engines.graphs.cuda import Cuda
 from ppo_lab.engines.graphs.graph import Graph
-from ppo_lab.engines.graphs.inference import Act, Advantages, Values
+from ppo_lab.engines.graphs.inference import CapturedActing, CapturedAdvantages, CapturedRolloutStep, CapturedValues
 from ppo_lab.engines.graphs.rehearsal import Rehearsal
-from ppo_lab.engines.graphs.rolling import Roll
-from ppo_lab.engines.graphs.shelf import Shelf
-from ppo_lab.engines.graphs.stepper import GraphStepper
+from ppo_lab.engines.graphs.update_step import GraphUpdateStep
+from ppo_lab.errors import UnsupportedError, on_made_up_data
+from ppo_lab.interfaces import ActOutput, Engine, EngineContext, PhaseInputs
+from ppo_lab.utils.trees import Tree, leaves, length, tree_map
+from ppo_lab.variant.batch import Rollout
 
-_MOST_RECAPTURES = 2
-# Past this many samples the launches no longer matter, and a graph would keep 50 bytes for each.
-_MOST_CAPTURED_ADVANTAGES = 2**19
+if TYPE_CHECKING:
+    from ppo_lab.rollout.device_step import DeviceRolloutStep
+
+# Under "auto", the update moves to the next engine once it has been captured again more often than this.
+_MAX_RECAPTURES = 2
+# With more samples than this, GAE's launches no longer matter, and its graph would keep 50 bytes for each sample.
+_MAX_CAPTURED_ADVANTAGES = 2**19
 _TRACED_EACH_TIME = (
     "Your code can read %s, in which a change cannot be seen. So it is traced again before each stage, which is slow."
 )
 log = logging.getLogger("ppo_lab")
 
 
-@dataclass(frozen=True)
-class Sizes:
-    n_envs: int
-    max_rows: int
-    chunk_rows: int
-    micro_batch_size: int | None
-    rollout_bytes: int
-    may_pad: bool
-    """Whether the critic gives an observation the same value in any batch."""
+class GraphEngine(Engine):
+    """Captures each function on real inputs when it is first needed, and keeps the graphs in a `GraphCache`."""
 
+    needs_device_storage = True
 
-class GraphEngine:
-    """Captures each function when it is first needed, on real inputs."""
-
-    def __init__(
-        self, name: str, networks: Networks, recipe: Recipe, sizes: Sizes, with_values: bool, may_decline: bool
-    ) -> None:
-        self.name = name
-        self._networks = networks
-        self._recipe = recipe
-        self._sizes = sizes
-        self._with_values = with_values
-        self._shelf = Shelf(networks, (Cuda if networks.device.type == "cuda" else Rehearsal)(networks.device))
+    def __init__(self, context: EngineContext) -> None:
+        super().__init__(context)
+        if self.networks.custom_reason:
+            raise UnsupportedError(self.networks.custom_reason)
+        device = self.networks.device
+        self._cache = GraphCache(self.networks, Cuda(device) if device.type == "cuda" else Rehearsal(device))
         self._verified: set[object] = set()
-        self._may_decline = may_decline
         self._recaptures: Counter[str] = Counter()
         self._warned_of_tracing = False
 
-    def check(self, stage: str, jobs: Sequence[Job]) -> None:
-        networks, shelf = self._networks, self._shelf
-        if networks.opaque:
-            raise Unsuited(networks.opaque)
-        if stage == "update" and self._sizes.rollout_bytes > shelf.backend.free_bytes() / 2:
-            raise Unsuited(f"a rollout of {self._sizes.rollout_bytes / 2**30:.3g} GiB is too large for the device")
-        with on_made_up_data(), self._recipe.untouched(networks):
+    def check(self, stage: str, trial_inputs: Sequence[PhaseInputs]) -> None:
+        context, networks, cache = self.context, self.networks, self._cache
+        if stage == "update" and context.rollout_bytes > cache.backend.free_bytes() / 2:
+            raise UnsupportedError(f"a rollout of {context.rollout_bytes / 2**30:.3g} GiB is too large for the device")
+        with on_made_up_data(), context.variant.undone_afterwards(networks):
             networks.policy.set_training_mode(stage == "update")
-            example = networks.example(self._sizes.n_envs)
+            example = networks.example(context.n_envs)
             if stage == "update":
-                for job in jobs:
-                    GraphStepper(job, shelf, self._recipe, self._sizes.micro_batch_size).audit()
+                for inputs in trial_inputs:
+                    GraphUpdateStep(inputs, cache, context.variant, context.micro_batch_size).audit()
             elif stage == "values":
-                audit(Values(shelf, example, self._sizes.n_envs).work, shelf.backend)
+                audit(CapturedValues(cache, example, context.n_envs).capturable, cache.backend)
             else:
-                shelf.follow_noise()
-                audit(Act(shelf, tree_map(Tensor.cpu, example), self._with_values).work, shelf.backend)
+                cache.follow_noise()
+                acting = CapturedActing(cache, tree_map(Tensor.cpu, example), context.values_with_acting)
+                audit(acting.capturable, cache.backend)
+
+    def check_rollout_step(self, device_step: DeviceRolloutStep) -> None:
+        cache = self._cache
+        if not any(isinstance(item, CapturedRolloutStep) for item in cache.items.values()):
+            with self.context.variant.undone_afterwards(self.networks):
+                self.networks.policy.set_training_mode(False)
+                audit(
+                    CapturedRolloutStep(cache, device_step, self.context.values_with_acting).capturable, cache.backend
+                )
 
     def start_rollout(self) -> None:
-        self._shelf.tidy()
+        self._cache.evict_if_full()
         self._verified = set()
 
-    def act(self, observations: Tree, with_values: bool) -> Acted:
-        self._shelf.follow_noise()
-        key = ("act", with_values, self._shelf.modes(), *[leaf.dtype for leaf in leaves(observations)])
+    def act(self, observations: Tree) -> ActOutput:
+        cache, with_values = self._cache, self.context.values_with_acting
+        cache.follow_noise()
+        key = ("act", cache.modes(), *[leaf.dtype for leaf in leaves(observations)])
         self._verify(key)
-        return self._shelf.get(key, lambda: Act(self._shelf, observations, with_values))(observations)
+        return cache.get(key, lambda: CapturedActing(cache, observations, with_values))(observations)
 
-    def check_rig(self, rig: Rig, with_values: bool) -> None:
-        if not any(isinstance(item, Roll) for item in self._shelf.items.values()):
-            with self._recipe.untouched(self._networks):
-                self._networks.policy.set_training_mode(False)
-                audit(Roll(self._shelf, rig, with_values).work, self._shelf.backend)
-
-    def roll(self, rig: Rig, with_values: bool) -> None:
-        self._shelf.follow_noise()
-        key: Any = ("roll", rig, with_values, self._shelf.modes(), rig.simulator.marks())
-        self._verify(key, rig.simulator.runs_users_code)
-        self._shelf.get(key, lambda: Roll(self._shelf, rig, with_values))()
+    def rollout_step(self, device_step: DeviceRolloutStep) -> None:
+        cache, with_values = self._cache, self.context.values_with_acting
+        cache.follow_noise()
+        key = ("rollout_step", device_step, cache.modes(), device_step.env.cache_key())
+        self._verify(key, device_step.env.runs_users_code)
+        cache.get(key, lambda: CapturedRolloutStep(cache, device_step, with_values))()
 
     def values(self, observations: Tree) -> Tensor:
-        sizes = self._sizes
-        chunk = min(sizes.chunk_rows, sizes.max_rows * sizes.n_envs)
-        few = min(sizes.n_envs, chunk)
-        n = length(observations)
-        rows = max(n, few if n <= few else chunk) if sizes.may_pad else n
-        key = ("values", rows, self._shelf.modes(), *[leaf.dtype for leaf in leaves(observations)])
+        """The batch is padded to one of two sizes, n_envs or a whole chunk, so that two graphs are enough."""
+        context, cache, n = self.context, self._cache, length(observations)
+        chunk = min(context.chunk_size, context.max_steps * context.n_envs)
+        small = min(context.n_envs, chunk)
+        size = max(n, small if n <= small else chunk) if context.defers_values else n
+        key = ("values", size, cache.modes(), *[leaf.dtype for leaf in leaves(observations)])
         self._verify(key)
-        return self._shelf.get(key, lambda: Values(self._shelf, observations, rows))(observations)
+        return cache.get(key, lambda: CapturedValues(cache, observations, size))(observations)
 
     def advantages(self, rollout: Rollout) -> Tensor:
-        rows, n_envs = max(len(rollout.rewards), self._sizes.max_rows), rollout.rewards.shape[1]
-        if rollout.rewards.is_cuda and rows * n_envs > _MOST_CAPTURED_ADVANTAGES:
+        steps, n_envs = max(len(rollout.rewards), self.context.max_steps), rollout.rewards.shape[1]
+        if rollout.rewards.is_cuda and steps * n_envs > _MAX_CAPTURED_ADVANTAGES:
             return maths.gae(**vars(rollout))
-        return self._shelf.get(("advantages", rows), lambda: Advantages(self._shelf, rows, n_envs))(rollout)
+        return self._cache.get(("advantages", steps), lambda: CapturedAdvantages(self._cache, steps, n_envs))(rollout)
 
-    def stepper(self, job: Job) -> GraphStepper:
-        shelf, phase = self._shelf, job.phase
+    def update_step(self, inputs: PhaseInputs) -> GraphUpdateStep:
+        context, cache, phase = self.context, self._cache, inputs.phase
         trained = tuple(map(id, phase.parameters))
-        key = ("update", phase.name, phase.terms, trained, job.coefficients.clip_range_vf is None, shelf.modes())
-        known = shelf.items.get(key)
-        if known is not None and not known.fits(job):
-            shelf.clear()
-        elif known is not None and (place := self._went_stale(known.graph_with_users_code(job))) is not None:
-            self._recapture(place, _MOST_RECAPTURES, "Keep it in the variant's state or in a buffer to spare that.")
-        stepper = shelf.get(key, lambda: GraphStepper(job, shelf, self._recipe, self._sizes.micro_batch_size))
-        stepper.start(job)
-        return stepper
+        key = ("update", phase.name, phase.terms, trained, inputs.coefficients.clip_range_vf is None, cache.modes())
+        known = cache.items.get(key)
+        if known is not None and not known.fits(inputs):
+            cache.clear()
+        elif known is not None and (place := self._stale_line(known.graph_with_users_code(inputs))) is not None:
+            self._recapture(place, _MAX_RECAPTURES, "Keep it in the variant's state or in a buffer to spare that.")
+        step = cache.get(key, lambda: GraphUpdateStep(inputs, cache, context.variant, context.micro_batch_size))
+        step.start(inputs)
+        return step
 
     def _verify(self, key: object, users_env: bool = False) -> None:
-        """A user's layer may read Python values from anywhere. Once a rollout, see that they are the captured ones."""
-        if (self._networks.stock and not users_env) or key in self._verified:
+        """Once per rollout, check that the Python values that the user's code reads are still the captured ones."""
+        if (self.networks.only_builtin_layers and not users_env) or key in self._verified:
             return
         self._verified.add(key)
-        item = self._shelf.items.get(key)
-        if item is not None and (place := self._went_stale(item.graph)) is not None:
-            # It may have changed in mid-rollout, and may again, so `auto` takes no second chance.
+        item = self._cache.items.get(key)
+        if item is not None and (place := self._stale_line(item.graph)) is not None:
+            # The value may change in mid-rollout, where we would not notice. So "auto" gives up at the first change.
             self._recapture(place, 0, "A change in mid-rollout takes effect at once only if the value is in a buffer.")
 
-    def _went_stale(self, graph: Graph | None) -> str | None:
+    def _stale_line(self, graph: Graph | None) -> str | None:
         if graph is None:
             return None
         if graph.incomparable and not self._warned_of_tracing:
             self._warned_of_tracing = True
             log.warning(_TRACED_EACH_TIME, graph.incomparable)
-        return graph.went_stale()
+        return graph.stale_line()
 
     def _recapture(self, place: str, allowed: int, advice: str) -> None:
-        self._shelf.clear()
+        """Drop all graphs, so that they are captured again. Under "auto", refuse the stage after `allowed` times."""
+        self._cache.clear()
         self._recaptures[advice] += 1
-        if self._may_decline and self._recaptures[advice] > allowed:
-            raise Unsuited(f"a Python value that changes during training, read at {place}")
+        if self.context.automatic and self._recaptures[advice] > allowed:
+            raise UnsupportedError(f"a Python value that changes during training, read at {place}")
         if self._recaptures[advice] == 1:
             log.warning("A Python value read at %s has changed, so the graphs are captured again. %s", place, advice)

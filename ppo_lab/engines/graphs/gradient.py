@@ -13,51 +13,54 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ppo_lab.core.batch import Batch
-from ppo_lab.core.devices import upload
-from ppo_lab.core.engine import CLIP_FRACTION, KL, LOSS, STAT_OF_TERM, Job
-from ppo_lab.core.networks import Networks
-from ppo_lab.core.phase import ACTOR_TERMS
-from ppo_lab.core.recipe import Recipe, weighted_sum
-from ppo_lab.engines.eager import TorchStepper, logged_by_index
+from ppo_lab.engines.eager import EagerUpdateStep, logged_by_index
+from ppo_lab.interfaces import CLIP_FRACTION, KL, LOSS, STAT_OF_TERM, PhaseInputs
+from ppo_lab.policy.actor_critic import ActorCritic
+from ppo_lab.utils.memory import upload
+from ppo_lab.variant.batch import Batch
+from ppo_lab.variant.combined import CombinedVariant, weighted_sum
+from ppo_lab.variant.phase import ACTOR_TERMS
 
 
 class _Term(NamedTuple):
-    """One of PPO's own loss terms. All tensors but the weight have shape (n,)."""
+    """One of PPO's own loss terms, with its derivative written out. All tensors but the weight have shape (n,)."""
 
     name: str
     losses: Tensor
     weight: Tensor | None
     output: Tensor
-    """What the networks give to this term."""
+    """The output of the networks on which this term depends."""
     derivative: Tensor
-    """Of the minibatch's weighted loss, with respect to `output`."""
+    """The derivative of the minibatch's weighted loss with respect to `output`."""
 
 
-class CapturableStepper(TorchStepper):
-    """Agrees with `TorchStepper` to rounding. `follow` changes its numbers in place, where a graph can read them."""
+class CapturableUpdateStep(EagerUpdateStep):
+    """An `EagerUpdateStep` with fewer operators, for `GraphUpdateStep` to capture. The two agree to rounding."""
 
-    def __init__(self, job: Job, networks: Networks, recipe: Recipe, micro_batch_size: int | None) -> None:
-        super().__init__(job, networks, recipe, micro_batch_size)
-        self._custom = job.phase.terms & recipe.custom_terms
-        self._standard = job.phase.terms - recipe.custom_terms
-        # Worked out on the host, and in the type that they are used in, so that the graph need not do either.
+    def __init__(
+        self, inputs: PhaseInputs, networks: ActorCritic, variant: CombinedVariant, micro_batch_size: int | None
+    ) -> None:
+        super().__init__(inputs, networks, variant, micro_batch_size)
+        self._custom = inputs.phase.terms & variant.custom_terms
+        self._standard = inputs.phase.terms - variant.custom_terms
+        # These are computed and converted to float32 on the host, which saves the graph some operators.
         self._floats = torch.zeros(7, dtype=torch.float32, device=networks.device)
         self._min_ratio, self._max_ratio, self._min_change, self._max_change = self._floats[:4]
         self._ent_coef, self._vf_coef, self._max_grad_norm = self._floats[4:]
         self._normalizes = torch.zeros((), dtype=torch.bool, device=networks.device)
         self._followed: object = None
-        self.follow(job)
+        self.follow(inputs)
 
-    def follow(self, job: Job) -> None:
-        given = job.coefficients
-        if self._followed == (given, job.phase.max_grad_norm):
+    def follow(self, inputs: PhaseInputs) -> None:
+        """Copy these inputs' coefficients into the tensors that a graph reads."""
+        given = inputs.coefficients
+        if self._followed == (given, inputs.phase.max_grad_norm):
             return
-        self._followed = given, job.phase.max_grad_norm
-        self._knobs.set(job)
+        self._followed = given, inputs.phase.max_grad_norm
+        self._hyperparams.set(inputs)
         change = given.clip_range_vf or 0.0
         clips = [1 - given.clip_range, 1 + given.clip_range, -change, change]
-        numbers = [*clips, given.ent_coef, given.vf_coef, float(job.phase.max_grad_norm)]
+        numbers = [*clips, given.ent_coef, given.vf_coef, float(inputs.phase.max_grad_norm)]
         self._floats.copy_(upload(torch.tensor(numbers, dtype=torch.float32), self._floats.device))
         self._normalizes.fill_(bool(given.normalize_advantage))
 
@@ -69,11 +72,13 @@ class CapturableStepper(TorchStepper):
 
     def _accumulate(self, indices: Tensor, advantage: Tensor, share: float) -> dict[int, Tensor]:
         batch, per_sample = self._batch(indices, advantage), share / len(indices)
-        custom = self._recipe.losses(batch, self._custom)
+        custom = self._variant.losses(batch, self._custom)
         loss = weighted_sum(custom, batch) if custom else None
-        rows: dict[int, Tensor] = {}
+        by_sample: dict[int, Tensor] = {}
         with torch.no_grad():
-            terms = list(self._actor_terms(batch, per_sample, rows)) if self.job.phase.terms & ACTOR_TERMS else []
+            terms = (
+                list(self._actor_terms(batch, per_sample, by_sample)) if self.inputs.phase.terms & ACTOR_TERMS else []
+            )
             terms += [self._value_term(batch, per_sample)] if "value" in self._standard else []
         starts = [(term.output, term.derivative) for term in terms]
         starts += [] if loss is None else [(loss, torch.full_like(loss, share))]
@@ -81,20 +86,22 @@ class CapturableStepper(TorchStepper):
             outputs, derivatives = zip(*starts, strict=True)
             torch.autograd.backward(outputs, derivatives, inputs=None if self._trains_all else self.trained)
         with torch.no_grad():
-            rows |= {STAT_OF_TERM[term.name]: term.losses for term in terms}
-            stats = dict(zip(rows, torch.stack(list(rows.values())).mean(1), strict=True)) if rows else {}
+            by_sample |= {STAT_OF_TERM[term.name]: term.losses for term in terms}
+            stats = (
+                dict(zip(by_sample, torch.stack(list(by_sample.values())).mean(1), strict=True)) if by_sample else {}
+            )
             for term in terms:
                 loss = _add_weighted(loss, stats[STAT_OF_TERM[term.name]], term.weight)
         stats |= {index: custom[name].detach() for name, index in STAT_OF_TERM.items() if name in custom}
         stats[LOSS] = advantage.new_zeros(()) if loss is None else loss.detach()
         return stats | logged_by_index(self.names, batch, custom)
 
-    def _actor_terms(self, batch: Batch, per_sample: float, rows: dict[int, Tensor]) -> Iterator[_Term]:
-        """Also adds each sample's KL estimate, and whether its ratio was clipped, to `rows`."""
+    def _actor_terms(self, batch: Batch, per_sample: float, by_sample: dict[int, Tensor]) -> Iterator[_Term]:
+        """Also adds each sample's KL estimate, and whether its ratio was clipped, to `by_sample`."""
         log_ratio = batch.log_prob - batch.old_log_prob
         ratio = log_ratio.exp()
         clipped_ratio = ratio.clamp(self._min_ratio, self._max_ratio)
-        rows[KL], rows[CLIP_FRACTION] = ratio - 1 - log_ratio, (ratio != clipped_ratio).to(ratio.dtype)
+        by_sample[KL], by_sample[CLIP_FRACTION] = ratio - 1 - log_ratio, (ratio != clipped_ratio).to(ratio.dtype)
         if "surrogate" in self._standard:
             # The loss is max(-A r, -A clip(r)). Where the first counts, it is its own derivative in log r.
             negated = -batch.advantage

@@ -1,4 +1,7 @@
-"""What cannot be inside a CUDA graph. Each function returns a description, or None."""
+"""Hazards are things that a replay of a CUDA graph would not repeat, such as reading a tensor's value in Python.
+
+Each `of_` function here returns a description of the hazard in one call, or None.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -27,8 +30,8 @@ _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _SIZED_BY_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
-def of_call(fn: Any, args: Sequence[Any], kwargs: dict[str, Any], left_behind: Collection[int]) -> str | None:
-    """For a call of torch's Python interface."""
+def of_call(fn: Any, args: Sequence[Any], kwargs: dict[str, Any], host_tensors: Collection[int]) -> str | None:
+    """The hazard in a call of torch's Python interface, such as a tensor's method."""
     if fn in _READS:
         return _READS[fn]
     if fn == Tensor.data.__set__:  # type: ignore[attr-defined]
@@ -37,7 +40,7 @@ def of_call(fn: Any, args: Sequence[Any], kwargs: dict[str, Any], left_behind: C
         return f"a host tensor (torch.{fn.__name__} without a device)"
     if fn is Tensor.to and any(isinstance(value, str) and value == "cpu" for value in (*args[1:], *kwargs.values())):
         return _READS[Tensor.cpu]
-    if fn in (Tensor.to, Tensor.type_as) and id(args[0]) in left_behind:
+    if fn in (Tensor.to, Tensor.type_as) and id(args[0]) in host_tensors:
         return "a host tensor (an attribute that is not a registered buffer)"
     if fn in (Tensor.__getitem__, Tensor.__setitem__) and _has_index(args[1], (list, np.ndarray)):
         return "a host tensor (indexing by a list or an array)"
@@ -45,7 +48,7 @@ def of_call(fn: Any, args: Sequence[Any], kwargs: dict[str, Any], left_behind: C
 
 
 def is_excused(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Calls whose operators look like hazards, and on a GPU are not."""
+    """Whether this call's operators look like hazards on a CPU, but are none on a GPU."""
     if fn is torch.nn.functional.one_hot:  # it checks its range on a CPU only
         return (args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) != -1
     fills = fn is Tensor.__setitem__ and isinstance(args[2], (int, float))
@@ -55,6 +58,7 @@ def is_excused(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
 def of_operator(
     op: Any, args: Sequence[Any], kwargs: dict[str, Any], inputs: list[Tensor], device: torch.device
 ) -> str | None:
+    """The hazard in the arguments of one of torch's operators."""
     name = op.overloadpacket.__name__
     if name == "lift_fresh":
         return "a host tensor (made from Python or NumPy data)"
@@ -85,6 +89,7 @@ def of_operator(
 
 
 def of_results(op: Any, inputs: list[Tensor], results: list[Tensor], device: torch.device) -> str | None:
+    """The hazard that shows only in an operator's results."""
     if any(tensor.layout != torch.strided for tensor in results):
         return "a sparse tensor"
     if op.overloadpacket.__name__ == "_to_copy" and results and results[0].device.type != inputs[0].device.type:

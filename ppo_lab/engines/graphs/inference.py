@@ -1,120 +1,144 @@
-"""The captured forward passes: acting, values and advantages."""
+"""The captured functions of collection: acting, the step of tensor environments, values and advantages."""
 
 from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from ppo_lab.core import maths
-from ppo_lab.core.devices import upload
-from ppo_lab.core.engine import Acted
-from ppo_lab.core.samples import Rollout
-from ppo_lab.core.trees import Tree, leaves, length, tree_map
+from ppo_lab import maths
+from ppo_lab.engines.graphs.audit import Capturable
+from ppo_lab.engines.graphs.backend import Backend
+from ppo_lab.engines.graphs.cache import GraphCache
 from ppo_lab.engines.graphs.graph import Graph
-from ppo_lab.engines.graphs.shelf import Shelf
+from ppo_lab.fields import Field, step_fields
+from ppo_lab.interfaces import ActOutput
+from ppo_lab.utils.memory import upload
+from ppo_lab.utils.trees import Tree, leaves, length, tree_map
+from ppo_lab.variant.batch import Rollout
 
-# Up to this size, sending a step's observations again with the whole rollout costs less than a launch to keep them.
+if TYPE_CHECKING:
+    from ppo_lab.rollout.device_step import DeviceRolloutStep
+
+# Up to this size, uploading a step's observations again with the whole rollout is cheaper than a launch to keep them.
 _SMALL_OBSERVATION_BYTES = 4096
 
 
-class Act:
-    """One launch and one wait a step: both copies are in the graph, with preprocessing, the actor and sampling."""
+class _CapturedFunction:
+    """The base of the classes here. It captures their `_run` at the first `_replay`, when real inputs are in place."""
 
     graph: Graph | None = None
 
-    def __init__(self, shelf: Shelf, like: Tree, with_values: bool) -> None:
-        self._shelf = shelf
-        self._with_values = with_values
-        staging, n, space = shelf.backend.staging, length(like), shelf.networks.policy.action_space
-        self._staged = tree_map(lambda leaf: _staged_like(shelf, torch.as_tensor(leaf)), like)
-        self._inputs = tree_map(Tensor.numpy, self._staged)
-        self._on_device = tree_map(lambda leaf: torch.zeros_like(leaf, device=shelf.backend.device), self._staged)
-        large = sum(leaf.nbytes for leaf in leaves(self._staged)) > _SMALL_OBSERVATION_BYTES
-        self._worth_keeping = self._on_device if large else None
-        discrete = isinstance(space, (spaces.Discrete, spaces.MultiDiscrete))
-        self._results = [staging((n, *(space.shape or ())), torch.int64 if discrete else torch.float32)]
-        self._results += [staging((n,), torch.float32) for _ in range(1 + with_values)]
-        self._outputs = [result.numpy() for result in self._results]
-        self.work = shelf.work(self._act)
+    def __init__(self, cache: GraphCache, pool: str, capturable: Capturable) -> None:
+        self._cache, self._pool, self.capturable = cache, pool, capturable
 
-    def __call__(self, observations: Tree) -> Acted:
-        tree_map(np.copyto, self._inputs, observations)
+    def _replay(self) -> list[Tensor]:
         if self.graph is None:
-            self.graph = self._shelf.capture(self.work, "act")
+            self.graph = self._cache.capture(self.capturable, self._pool)
         self.graph.replay()
-        self._shelf.backend.wait()
-        actions, log_probs, *values = map(np.ndarray.copy, self._outputs)
-        return Acted(actions, log_probs, values[0] if values else None, self._worth_keeping)
+        return self.graph.outputs
+
+
+class CapturedActing(_CapturedFunction):
+    """Acts on NumPy observations with one launch and one wait. The copies to and from the device are in the graph."""
+
+    def __init__(self, cache: GraphCache, like: Tree, with_values: bool) -> None:
+        super().__init__(cache, "act", cache.capturable(self._run))
+        self._with_values = with_values
+        self._staged = tree_map(lambda leaf: _staged_like(cache.backend, torch.as_tensor(leaf)), like)
+        self._inputs = tree_map(Tensor.numpy, self._staged)
+        self._on_device = tree_map(lambda leaf: torch.zeros_like(leaf, device=cache.backend.device), self._staged)
+        is_large = sum(leaf.nbytes for leaf in leaves(self._staged)) > _SMALL_OBSERVATION_BYTES
+        self._uploaded = {"observations": self._on_device} if is_large else {}
+        space = cache.networks.policy.action_space
+        dtype = "int64" if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) else "float32"
+        fields = step_fields(space) | {"actions": Field(space.shape or (), dtype, from_policy=True)}
+        self._results = {
+            name: cache.backend.staging((length(like), *field.shape), getattr(torch, field.dtype))
+            for name, field in fields.items()
+            if field.from_policy and (with_values or name != "values")
+        }
+        self._outputs = tree_map(Tensor.numpy, self._results)
+
+    def __call__(self, observations: Tree) -> ActOutput:
+        tree_map(np.copyto, self._inputs, observations)
+        self._replay()
+        self._cache.backend.wait()
+        return {name: output.copy() for name, output in self._outputs.items()} | self._uploaded
 
     @torch.no_grad()
-    def _act(self) -> list[Tensor]:
+    def _run(self) -> list[Tensor]:
         tree_map(lambda target, source: target.copy_(source, non_blocking=True), self._on_device, self._staged)
-        for result, output in zip(
-            self._results, self._shelf.networks.act(self._on_device, self._with_values), strict=False
-        ):
-            result.copy_(output, non_blocking=True)  # type: ignore[arg-type]
+        for name, output in self._cache.networks.act(self._on_device, self._with_values).items():
+            self._results[name].copy_(output, non_blocking=True)
         return []
 
 
-class Values:
-    """The critic on a chunk of fixed size. A shorter one leaves earlier rows behind it, whose values are dropped."""
+class CapturedRolloutStep(_CapturedFunction):
+    """Acts, steps tensor environments and stores the transition, with one launch and no wait."""
 
-    graph: Graph | None = None
+    def __init__(self, cache: GraphCache, device_step: DeviceRolloutStep, with_values: bool) -> None:
+        capturable = cache.capturable(self._run, device_step.env.tensor_env)
+        super().__init__(cache, "act", replace(capturable, generators=(device_step.env.generator,)))
+        self._device_step, self._with_values = device_step, with_values
 
-    def __init__(self, shelf: Shelf, like: Tree, rows: int) -> None:
-        self._shelf = shelf
-        device = shelf.backend.device
-        self._inputs = tree_map(lambda leaf: leaf[:1].to(device).expand(rows, *leaf.shape[1:]).clone(), like)
-        self.work = shelf.work(self._values)
-
-    def __call__(self, observations: Tree) -> Tensor:
-        n, device = length(observations), self._shelf.backend.device
-        tree_map(
-            lambda slot, leaf: slot[:n].copy_(upload(leaf, device).view(n, *slot.shape[1:])), self._inputs, observations
-        )
-        if self.graph is None:
-            self.graph = self._shelf.capture(self.work, "values")
-        self.graph.replay()
-        return self.graph.outputs[0][:n].clone()
+    def __call__(self) -> None:
+        self._replay()
 
     @torch.no_grad()
-    def _values(self) -> list[Tensor]:
-        return [self._shelf.networks.values(self._inputs)]
+    def _run(self) -> list[Tensor]:
+        self._device_step.advance(self._cache.networks.act(self._device_step.observations, self._with_values))
+        return []
 
 
-class Advantages:
-    """Rows past the end of a short rollout are zeros, which add nothing to the sums."""
+class CapturedValues(_CapturedFunction):
+    """The critic on a batch of fixed size. A smaller batch is padded with earlier inputs, whose values are dropped."""
 
-    graph: Graph | None = None
+    def __init__(self, cache: GraphCache, like: Tree, size: int) -> None:
+        super().__init__(cache, "values", cache.capturable(self._run))
+        device = cache.backend.device
+        self._inputs = tree_map(lambda leaf: leaf[:1].to(device).expand(size, *leaf.shape[1:]).clone(), like)
 
-    def __init__(self, shelf: Shelf, max_rows: int, n_envs: int) -> None:
-        self._shelf = shelf
-        self._inputs = torch.zeros((4, max_rows, n_envs), dtype=torch.float32, device=shelf.backend.device)
+    def __call__(self, observations: Tree) -> Tensor:
+        n = length(observations)
+        tree_map(lambda to, new: to[:n].copy_(upload(new, to.device).view_as(to[:n])), self._inputs, observations)
+        return self._replay()[0][:n].clone()
+
+    @torch.no_grad()
+    def _run(self) -> list[Tensor]:
+        return [self._cache.networks.values(self._inputs)]
+
+
+class CapturedAdvantages(_CapturedFunction):
+    """GAE over (max_steps, n_envs). A shorter rollout is padded with zeros, which add nothing to the sums."""
+
+    def __init__(self, cache: GraphCache, max_steps: int, n_envs: int) -> None:
+        super().__init__(cache, "advantages", cache.capturable(self._run))
+        self._inputs = torch.zeros((4, max_steps, n_envs), dtype=torch.float32, device=cache.backend.device)
         self._discounts = self._inputs.new_zeros(2)
 
     def __call__(self, rollout: Rollout) -> Tensor:
-        rows, device = len(rollout.rewards), self._inputs.device
+        steps, device = len(rollout.rewards), self._inputs.device
         parts = (rollout.rewards, rollout.values, rollout.next_values, rollout.dones)
-        self._inputs[:, :rows] = upload(torch.stack([part.float() for part in parts]), device)
-        self._inputs[:, rows:].zero_()
+        self._inputs[:, :steps] = upload(torch.stack([part.float() for part in parts]), device)
+        self._inputs[:, steps:].zero_()
         self._discounts.copy_(upload(torch.tensor([float(rollout.gamma), float(rollout.gae_lambda)]), device))
-        if self.graph is None:
-            self.graph = self._shelf.capture(self._shelf.work(self._advantages), "advantages")
-        self.graph.replay()
-        return self.graph.outputs[0][:rows].to(rollout.rewards.device, copy=True)
+        return self._replay()[0][:steps].to(rollout.rewards.device, copy=True)
 
-    def _advantages(self) -> list[Tensor]:
+    def _run(self) -> list[Tensor]:
         rewards, values, next_values, dones = self._inputs
         return [maths.gae(rewards, values, next_values, dones != 0, *self._discounts)]
 
 
-def _staged_like(shelf: Shelf, leaf: Tensor) -> Tensor:
-    """With the strides of `leaf`: transposed images then copy as one block, and reach the CNN channels-last."""
-    channels_last = (
-        leaf.ndim == 4 and not leaf.is_contiguous() and leaf.is_contiguous(memory_format=torch.channels_last)
-    )
-    if channels_last:
-        return shelf.backend.staging(tuple(leaf.permute(0, 2, 3, 1).shape), leaf.dtype).permute(0, 3, 1, 2).copy_(leaf)
-    return shelf.backend.staging(tuple(leaf.shape), leaf.dtype).copy_(leaf)
+def _staged_like(backend: Backend, leaf: Tensor) -> Tensor:
+    """A copy in host memory that a graph can read.
+
+    Transposed images keep their strides, so that they are copied as one block and reach the CNN channels-last.
+    """
+    if leaf.ndim == 4 and not leaf.is_contiguous() and leaf.is_contiguous(memory_format=torch.channels_last):
+        return backend.staging(tuple(leaf.permute(0, 2, 3, 1).shape), leaf.dtype).permute(0, 3, 1, 2).copy_(leaf)
+    return backend.staging(tuple(leaf.shape), leaf.dtype).copy_(leaf)

@@ -1,4 +1,4 @@
-"""An optimizer's step in a form that can be captured."""
+"""An optimizer's step in a form that a graph can capture."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 
 
 def can_capture(optimizer: Optimizer) -> bool:
-    """Torch has fused steps, which read their rate on the device, for these alone."""
+    """Whether torch has a fused step for this optimizer. Only those read their learning rate on the device."""
     if not _state_lies_like_parameters(optimizer):
         return False
     if is_plain(optimizer, _ADAMS):
@@ -26,7 +26,7 @@ def can_capture(optimizer: Optimizer) -> bool:
 
 
 def _state_lies_like_parameters(optimizer: Optimizer) -> bool:
-    """A fused step pairs a weight with its moments by their places in memory, which a transposed weight changes."""
+    """Whether each moment has its weight's layout. A fused step pairs their entries by position in memory."""
     return all(
         moment.stride() == parameter.stride()
         for parameter, state in optimizer.state.items()
@@ -36,19 +36,22 @@ def _state_lies_like_parameters(optimizer: Optimizer) -> bool:
     )
 
 
-def fingerprint(optimizer: Optimizer) -> list[Any]:
-    """All that a captured step freezes: everything but the rates."""
-    marks: list[Any] = [id(optimizer), can_capture(optimizer)]
+def cache_key(optimizer: Optimizer) -> list[Any]:
+    """Everything about an optimizer that a captured step freezes, which is all but its learning rates."""
+    key: list[Any] = [id(optimizer), can_capture(optimizer)]
     for group in optimizer.param_groups:
-        marks.append(group | {"lr": None, "params": list(map(id, group["params"]))})
-    if marks[1]:
+        key.append(group | {"lr": None, "params": list(map(id, group["params"]))})
+    if key[1]:
         state = chain.from_iterable(map(dict.values, optimizer.state.values()))
-        marks.append([value.data_ptr() for value in state if type(value) is Tensor])
-    return marks
+        key.append([value.data_ptr() for value in state if type(value) is Tensor])
+    return key
 
 
-class FusedTwin:
-    """Shares an optimizer's parameters and state. The user's keeps its plain flags and its float rate, and is saved."""
+class FusedOptimizer:
+    """A fused, capturable optimizer that shares its parameters and its state with the user's.
+
+    The user's own keeps its flags and its float learning rate, and is the one that is saved.
+    """
 
     def __init__(self, optimizer: Optimizer, stepped: Collection[Tensor], device: torch.device) -> None:
         self._original = optimizer
@@ -65,10 +68,10 @@ class FusedTwin:
                     ensure_adam_state(optimizer, group, parameter)
                 elif group["momentum"] and optimizer.state[parameter].get("momentum_buffer") is None:
                     optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        twin = type(optimizer)(groups, fused=True)  # type: ignore[call-arg]
-        twin.state = optimizer.state
-        vars(twin)["_warned_capturable_if_run_uncaptured"] = True  # only warm-up runs it so
-        self.step = twin.step
+        fused = type(optimizer)(groups, fused=True)  # type: ignore[call-arg]
+        fused.state = optimizer.state
+        vars(fused)["_warned_capturable_if_run_uncaptured"] = True  # the warm-up runs it outside a capture
+        self.step = fused.step
 
     def follow_rates(self) -> None:
         rates = [float(group["lr"]) for group in self._original.param_groups]

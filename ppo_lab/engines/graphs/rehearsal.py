@@ -1,4 +1,4 @@
-"""A graph's semantics on a CPU: Python values are frozen, addresses are kept, and outputs are overwritten."""
+"""Imitates a CUDA graph on a CPU, so that the capture code can be tested without a GPU."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,19 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppo_lab.core.sandbox import Generators
 from ppo_lab.engines.graphs.backend import Function
-from ppo_lab.engines.graphs.recorder import Recorder, Step, tensors_in
+from ppo_lab.engines.graphs.tracer import OpTracer, TracedOp, tensors_in
+from ppo_lab.utils.snapshots import RngState
 
 
 class Rehearsal:
+    """The `Backend` that replays a list of traced operators.
+
+    As in a real graph, Python values are frozen, tensors keep their addresses, and each replay overwrites the outputs.
+    """
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype)
 
-    def aside(self) -> AbstractContextManager[Any]:
+    def side_stream(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
     def forbidding_syncs(self) -> AbstractContextManager[Any]:
@@ -29,21 +34,21 @@ class Rehearsal:
     def capture(
         self, fn: Function, pool: str, generators: Sequence[torch.Generator] = ()
     ) -> tuple[Callable[[], None], list[Tensor]]:
-        drawn = Generators(self.device, generators, owners=())  # torch's alone: the audit has ruled out other draws
-        recorder = Recorder(self.device, generators, keep_steps=True)
+        drawn = RngState(self.device, generators, owners=())  # only torch's: the audit has ruled out other draws
+        tracer = OpTracer(self.device, generators, keep_ops=True)
         try:
-            outputs = recorder.run(fn)
-        finally:  # a capture does no work
-            recorder.undo()
+            outputs = tracer.run(fn)
+        finally:  # a real capture runs nothing
+            tracer.undo()
             drawn.restore()
-        if recorder.hazard is not None:
-            raise RuntimeError(f"operation not permitted when capturing: {recorder.hazard}")
-        steps = recorder.steps
-        for step in steps:
-            for _, result in step.results:
+        if tracer.hazard is not None:
+            raise RuntimeError(f"operation not permitted when capturing: {tracer.hazard}")
+        ops = tracer.ops
+        for traced in ops:  # a real graph's results hold nothing until its first replay
+            for _, result in traced.results:
                 if result.is_floating_point():
                     result.fill_(math.nan)
-        return lambda: replay(steps), outputs
+        return lambda: replay(ops), outputs
 
     def wait(self) -> None:
         """A replay has ended when it returns."""
@@ -55,9 +60,9 @@ class Rehearsal:
         return math.inf
 
 
-def replay(steps: list[Step]) -> None:
-    for step in steps:
-        with torch.set_grad_enabled(step.grad_enabled):  # some kernels keep a workspace only then
-            fresh = tensors_in(step.op(*step.args, **step.kwargs))
-        for index, result in step.results:
+def replay(ops: list[TracedOp]) -> None:
+    for traced in ops:
+        with torch.set_grad_enabled(traced.grad_enabled):  # some kernels keep a workspace only then
+            fresh = tensors_in(traced.op(*traced.args, **traced.kwargs))
+        for index, result in traced.results:
             result.copy_(fresh[index])

@@ -11,19 +11,20 @@ from numba import carray
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ppo_lab.engines.kernels.crew import beside
 from ppo_lab.engines.kernels.jit import floats, kernel
 from ppo_lab.engines.kernels.memory import Mirror
+from ppo_lab.engines.kernels.threads import submit_on_other_core
 from ppo_lab.engines.optimizer_state import ensure_adam_state, is_plain
 
-# Parameters from which a second thread takes half of them.
-_WORTH_SHARING = 200_000
+# From this many parameters on, a second thread steps half of them.
+_MIN_SIZE_FOR_THREADS = 200_000
 
 f32 = np.float32
 
 
 @kernel
 def clip(grads: np.ndarray, max_norm: float) -> None:
+    """Scale a flat gradient in place, as `maths.clip_gradients` does."""
     squares = 0.0
     for i in range(len(grads)):
         squares += np.float64(grads[i]) ** 2
@@ -35,6 +36,10 @@ def clip(grads: np.ndarray, max_norm: float) -> None:
 
 @kernel
 def _step(addresses: np.ndarray, settings: np.ndarray) -> None:
+    """One step of Adam.
+
+    A row of `addresses` and of `settings` describes one parameter, as `CompiledAdam` lays them out.
+    """
     for index in range(len(addresses)):
         at, size = addresses[index], addresses[index, 5]
         weights, grads = carray(floats(at[0]), size), carray(floats(at[1]), size)
@@ -54,10 +59,13 @@ def _step(addresses: np.ndarray, settings: np.ndarray) -> None:
 
 
 class CompiledAdam:
-    """Adam's step as a kernel, for the gradients and the settings that it is made with."""
+    """Adam's step as a kernel, for the gradients and the settings that it was made with."""
 
     def __init__(self, rows: list[list[Tensor]], settings: list[list[float]]) -> None:
-        """A row holds a parameter, its gradient in the kernels' own memory, its two moments and its count of steps."""
+        """For each parameter, `rows` has the parameter, its gradient, its two moments and its step count.
+
+        `settings` has its learning rate, both betas, epsilon, and the coupled and the decoupled weight decay.
+        """
         parameters, self._grads = [row[0] for row in rows], [row[1] for row in rows]
         weights, states = Mirror(parameters), Mirror([state for row in rows for state in row[2:]], ignore_views=True)
         self.mirrors = (weights, states)
@@ -65,7 +73,7 @@ class CompiledAdam:
         self._addresses = np.column_stack([weights.addresses, grads, np.reshape(states.addresses, (-1, 3)), sizes])
         self._settings = np.array(settings, np.float64)
         ends = self._addresses[:, 5].cumsum()
-        self._middle = 1 + int(np.abs(ends - ends[-1] / 2).argmin()) if ends[-1] >= _WORTH_SHARING else 0
+        self._middle = 1 + int(np.abs(ends - ends[-1] / 2).argmin()) if ends[-1] >= _MIN_SIZE_FOR_THREADS else 0
 
     def step(self) -> None:
         for mirror in self.mirrors:
@@ -75,11 +83,11 @@ class CompiledAdam:
             mirror.copy_out()
 
     def step_arrays(self) -> None:
-        """The step alone. A tensor that has moved out of its array is behind until its mirror copies out."""
+        """Step without copying. A tensor that does not use its array's memory is stale until `Mirror.copy_out`."""
         if self._middle == 0 or torch.get_num_threads() == 1:
             return _step(self._addresses, self._settings)
         second_half = self._addresses[self._middle :], self._settings[self._middle :]
-        helper = beside(_step, *second_half)
+        helper = submit_on_other_core(_step, *second_half)
         try:
             _step(self._addresses[: self._middle], self._settings[: self._middle])
         finally:
@@ -87,7 +95,7 @@ class CompiledAdam:
 
 
 def compile_optimizer(optimizer: Optimizer, grads: Mapping[Tensor, Tensor]) -> CompiledAdam | Optimizer:
-    """The compiled twin of Adam or AdamW. Any other optimizer is returned as it is, to take its own steps."""
+    """A `CompiledAdam` in place of a plain Adam or AdamW. Any other optimizer is returned as it is."""
     groups: Sequence[dict] = optimizer.param_groups
     if not is_plain(optimizer, (torch.optim.Adam, torch.optim.AdamW)):
         return optimizer

@@ -1,7 +1,6 @@
-"""SciPy's matrix product, callable from cached kernels."""
+"""SciPy's BLAS matrix product, in a form that cached Numba kernels can call."""
 
 import threading
-from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
 
@@ -60,21 +59,24 @@ def sgemm(
 
 @cache
 def _library() -> ThreadpoolController:
-    """SciPy's own BLAS where it ships one, so that NumPy's keeps its threads for the user's environment."""
+    """The BLAS to limit.
+
+    It is only SciPy's if that ships its own, so that NumPy's keeps its threads for the environments.
+    """
     everything = ThreadpoolController().select(user_api="blas")
     paths = [library.filepath for library in everything.lib_controllers if "scipy.libs" in library.filepath]
     return everything.select(filepath=paths) if paths else everything
 
 
 def takes_32_bit_sizes() -> bool:
-    """Whether SciPy was built with the usual integers, which `sgemm` passes. Its C signature is the capsule's name."""
+    """Whether SciPy's BLAS takes the 32-bit integers that `sgemm` passes. The capsule's name is its C signature."""
     return "(char *, char *, int *," in repr(cython_blas.__pyx_capi__["sgemm"])
 
 
 class _SingleThreaded:
-    """Within this, BLAS has one thread: more would spin against torch's, and make sums depend on their number.
+    """A context in which BLAS uses one thread. More would compete with torch's, and change the order of its sums.
 
-    The limit holds for the whole process, so of several models in threads, the last to leave lifts it.
+    The limit holds for the whole process. If several models train in threads, the last one to leave lifts it.
     """
 
     def __init__(self) -> None:
@@ -93,8 +95,4 @@ class _SingleThreaded:
                 self._limit.restore_original_limits()
 
 
-_SINGLE_THREADED = _SingleThreaded()
-
-
-def single_threaded() -> AbstractContextManager[None]:
-    return _SINGLE_THREADED
+SINGLE_THREADED = _SingleThreaded()

@@ -1,7 +1,7 @@
-"""Stacks of dense layers, forward and backward.
+"""The forward and the backward pass of an MLP.
 
-A stack is an int64 table with one row a layer. Matrices are row-major float32, given by address. `work` holds each
-hidden layer's (n, outputs) activations, one after the other.
+An MLP is described by an int64 table with one row per layer. Matrices are row-major float32, and are passed as
+addresses. `work` holds each hidden layer's (n, outputs) activations, one after the other.
 """
 
 import math
@@ -16,7 +16,8 @@ from ppo_lab.engines.kernels.jit import floats, kernel
 INPUTS, OUTPUTS, ACTIVATION, WEIGHT, BIAS, WEIGHT_GRAD, BIAS_GRAD = range(7)
 COLUMNS = 7
 LINEAR, TANH, RELU = range(3)
-# Up to this many multiply-adds, OpenBLAS skips packing the matrices, which in a narrow layer costs a third.
+# Up to this many multiply-adds, OpenBLAS does not repack the matrices, which takes a third of a narrow layer's time.
+# So the backward pass splits its products into blocks of this size.
 _SMALL_PRODUCT = 1_000_000
 
 f32 = np.float32
@@ -42,6 +43,7 @@ def tanh(values: np.ndarray) -> None:
 
 @kernel
 def forward(table: np.ndarray, n: int, inputs: int, work: int, outputs: int) -> None:
+    """Run n samples through the layers, and keep the activations in `work` for the backward pass."""
     source = inputs
     for index in range(len(table)):
         layer, target = table[index], outputs if index == len(table) - 1 else work
@@ -62,7 +64,10 @@ def forward(table: np.ndarray, n: int, inputs: int, work: int, outputs: int) -> 
 
 @kernel
 def backward(table: np.ndarray, n: int, inputs: int, work: int, d_outputs: int, scratch: int, grad_offset: int) -> None:
-    """Add the gradients of the weights, `grad_offset` bytes past their addresses. `scratch` is (2, n, widest)."""
+    """Add to each weight's gradient, which lies `grad_offset` bytes past its address in the table.
+
+    `d_outputs` is the gradient of the outputs, and `scratch` has room for (2, n, widest layer) floats.
+    """
     widest = 0
     for index in range(len(table) - 1):
         work, widest = work + 4 * n * table[index, OUTPUTS], max(widest, table[index, OUTPUTS])
@@ -71,12 +76,12 @@ def backward(table: np.ndarray, n: int, inputs: int, work: int, d_outputs: int, 
         layer = table[index]
         depth, width = layer[INPUTS], layer[OUTPUTS]
         work -= 4 * n * depth
-        piece = _SMALL_PRODUCT // (depth * width)
-        piece = n if piece < 64 else piece // 64 * 64
+        block = _SMALL_PRODUCT // (depth * width)
+        block = n if block < 64 else block // 64 * 64
         if layer[WEIGHT_GRAD]:
             source, grad = work if index else inputs, layer[WEIGHT_GRAD] + grad_offset
-            for first in range(0, n, piece):
-                a, b, count = source + 4 * first * depth, delta + 4 * first * width, min(piece, n - first)
+            for first in range(0, n, block):
+                a, b, count = source + 4 * first * depth, delta + 4 * first * width, min(block, n - first)
                 sgemm(PLAIN, TRANSPOSED, depth, width, count, a, depth, b, width, 1.0, grad, depth)
         if layer[BIAS_GRAD]:
             rows, bias_grad = carray(floats(delta), (n, width)), carray(floats(layer[BIAS_GRAD] + grad_offset), width)
@@ -85,8 +90,8 @@ def backward(table: np.ndarray, n: int, inputs: int, work: int, d_outputs: int, 
                     bias_grad[column] += rows[row, column]
         if index:
             target = scratch + index % 2 * 4 * n * widest
-            for first in range(0, n, piece):
-                b, c, count = delta + 4 * first * width, target + 4 * first * depth, min(piece, n - first)
+            for first in range(0, n, block):
+                b, c, count = delta + 4 * first * width, target + 4 * first * depth, min(block, n - first)
                 sgemm(PLAIN, PLAIN, depth, count, width, layer[WEIGHT], depth, b, width, 0.0, c, depth)
             lower, below = carray(floats(target), n * depth), carray(floats(work), n * depth)
             if table[index - 1, ACTIVATION] == TANH:

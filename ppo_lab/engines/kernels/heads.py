@@ -1,6 +1,7 @@
-"""Action distributions on the actor's outputs: sampling, log-probabilities, entropies and their gradients.
+"""Kernels for the action distributions: sampling, log-probabilities, entropies and their gradients.
 
-`bounds` splits the outputs into the choices of each categorical dimension; Discrete has one.
+`outputs` are the actor's (n, width) logits or means. For categorical actions, the logits of dimension d are the columns
+from `bounds[d]` to `bounds[d + 1]`; a Discrete space has one dimension.
 """
 
 import math
@@ -49,7 +50,10 @@ def sample(
     actions: np.ndarray,
     log_probs: np.ndarray,
 ) -> None:
-    """Turn torch's noise into the actions that torch would take. Each categorical dimension has a block of it."""
+    """Fill `actions` and `log_probs`, turning torch's random numbers into the actions that torch would sample.
+
+    For categorical actions, `noise` has one (n, choices) block for each dimension.
+    """
     n, width = outputs.shape
     for i in range(n):
         row, log_prob = outputs[i], f32(0)
@@ -89,10 +93,10 @@ def score(
     scores: np.ndarray,
     slopes: np.ndarray,
 ) -> None:
-    """Fill scores[0] with log-probabilities and scores[1] with entropies.
+    """Fill scores[0] with the (n,) log-probabilities of the actions, and scores[1] with the entropies.
 
-    slopes[0] gets d log_prob / d outputs. slopes[1] gets d entropy / d outputs, or for a Gaussian, where that is 0,
-    d log_prob / d log_std.
+    slopes[0] gets d log_prob / d outputs, and slopes[1] gets d entropy / d outputs. For a Gaussian that is 0, so there
+    slopes[1] gets d log_prob / d log_std.
     """
     n, width = outputs.shape
     if kind == GAUSSIAN:
@@ -125,7 +129,7 @@ def score(
                     p, rounded_p = slopes[0, i, j] / total, slopes[0, i, j] * top_p
                     slopes[0, i, j] = f32(j == choice) - rounded_p
                     slopes[1, i, j] = p * (mean - (row[j] - largest)) + (rounded_p - p) if p > 0 else f32(0)
-                # An action outside its space, which only an edit can bring, must not read beyond the row.
+                # A callback may have stored an action outside its space. That must not read out of bounds.
                 log_prob += (row[choice] - largest) + top if low <= choice < high else f32(np.nan)
                 entropy -= top + mean
         else:
@@ -139,7 +143,7 @@ def score(
 
 @kernel
 def chain(kind: int, slopes: np.ndarray, d_scores: np.ndarray, d_outputs: np.ndarray, d_log_std: np.ndarray) -> None:
-    """From the gradient of the scores, set that of the outputs and add that of `log_std`."""
+    """The chain rule: from the gradient of `scores`, set the gradient of the outputs and add to that of `log_std`."""
     n, width = d_outputs.shape
     for i in range(n):
         for j in range(width):

@@ -1,4 +1,4 @@
-"""How the kernels are compiled, and how they reach torch's memory."""
+"""Compiles and caches the kernels, and lets them turn an address into an array."""
 
 import hashlib
 import logging
@@ -14,19 +14,21 @@ from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from ppo_lab.interfaces import STATS
+
 # Reordering sums lets them vectorise. NaN and infinity keep their meaning.
 _FASTMATH = {"reassoc", "contract", "nsz"}
 
 
-# Numba's cache follows a kernel's own file, but not the files of those that it calls, so a kernel's name holds a hash
-# of them all. It holds the processor too: machines that share a home folder would write to the same files.
+# Numba's cache notices edits to a kernel's own file, but not to the kernels that it calls. So each kernel's name gets a
+# hash of all these files. It also covers the order of `STATS`, and the processor: machines may share a home folder.
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _PROCESSOR = repr(cpu_target.target_context.codegen().magic_tuple())
-_VERSION = hashlib.sha256(_SOURCES + _PROCESSOR.encode()).hexdigest()[:8]
+_VERSION = hashlib.sha256(_SOURCES + f"{_PROCESSOR}{STATS}".encode()).hexdigest()[:8]
 
 
 class _ForgivingCache(FunctionCache):
-    """A cache that cannot be read or written costs a compilation, and stops no run."""
+    """Numba's cache, except that a failure to read or write it only costs a compilation, and never stops a run."""
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
@@ -46,7 +48,7 @@ class _ForgivingCache(FunctionCache):
 
 
 def kernel(fn: Callable[..., Any], reorder: bool = True) -> Any:
-    """Compile on first use, and cache. Without `reorder`, each operation rounds as it is written."""
+    """Decorate a function so that it is compiled on first use, and cached. Without `reorder`, it rounds as written."""
     fn.__qualname__ += f"_{_VERSION}"
     compiled = njit(fastmath=_FASTMATH if reorder else False, error_model="numpy", nogil=True)(fn)
     with suppress(RuntimeError):  # neither the install nor the user's cache folder can be written
@@ -72,7 +74,7 @@ floats, integers = _pointer_to(types.float32), _pointer_to(types.int64)
 
 
 class _Notice(event.Listener):
-    """Explains the pause of a first run."""
+    """Logs one line when the kernels start to compile, to explain the pause of a first run."""
 
     given = False
 

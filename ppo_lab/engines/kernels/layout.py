@@ -1,4 +1,4 @@
-"""Reading a policy as two stacks of dense layers, or saying why it is not."""
+"""Reads an SB3 policy as two lists of dense layers, or says why the kernels cannot run it."""
 
 from __future__ import annotations
 
@@ -13,45 +13,47 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import nn
 
-from ppo_lab.core.errors import Unsuited
-from ppo_lab.core.networks import Networks
-from ppo_lab.core.trees import Tree
+from ppo_lab.errors import UnsupportedError
+from ppo_lab.policy.actor_critic import ActorCritic
+from ppo_lab.utils.trees import Tree
 
 Encoder = Callable[[Tree], np.ndarray]
 
 
 class Layer(NamedTuple):
+    """A linear layer, and the activation that follows it, if any."""
+
     linear: nn.Linear
     activation: type[nn.Module] | None
 
 
-def read_layers(networks: Networks) -> tuple[list[Layer], list[Layer]]:
-    """The actor's layers and the critic's."""
+def read_layers(networks: ActorCritic) -> tuple[list[Layer], list[Layer]]:
+    """The actor's layers and the critic's. Raises `UnsupportedError` unless both are MLPs with Tanh or ReLU."""
     policy = networks.policy
-    if networks.opaque:
-        raise Unsuited(networks.opaque)
+    if networks.custom_reason:
+        raise UnsupportedError(networks.custom_reason)
     if networks.device.type != "cpu":
-        raise Unsuited(f"the policy is on {networks.device}")
+        raise UnsupportedError(f"the policy is on {networks.device}")
     if networks.bf16:
-        raise Unsuited("the CPU kernels compute in fp32")
+        raise UnsupportedError("the CPU kernels compute in fp32")
     for extractor in (policy.pi_features_extractor, policy.vf_features_extractor):
         for module in extractor.modules():
             if type(module) not in (FlattenExtractor, CombinedExtractor, nn.ModuleDict, nn.Flatten):
-                raise Unsuited(f"the CPU kernels run MLPs only, and the policy has a {type(module).__name__}")
-    actor = _stack([policy.mlp_extractor.policy_net, policy.action_net])
-    critic = _stack([policy.mlp_extractor.value_net, policy.value_net])
+                raise UnsupportedError(f"the CPU kernels run MLPs only, and the policy has a {type(module).__name__}")
+    actor = _dense_layers([policy.mlp_extractor.policy_net, policy.action_net])
+    critic = _dense_layers([policy.mlp_extractor.value_net, policy.value_net])
     for parameter in policy.parameters():
         if parameter.dtype != torch.float32 or not parameter.is_contiguous():
-            raise Unsuited("the CPU kernels need contiguous float32 parameters")
+            raise UnsupportedError("the CPU kernels need contiguous float32 parameters")
     spans = sorted((each.data_ptr(), each.nbytes) for each in policy.parameters() if each.numel())
     if any(start + size > following for (start, size), (following, _) in pairwise(spans)):
-        raise Unsuited("two of the policy's parameters share memory")
+        raise UnsupportedError("two of the policy's parameters share memory")
     _check_widths(actor, policy.features_dim, None)
     _check_widths(critic, policy.features_dim, 1)
     return actor, critic
 
 
-def _stack(modules: list[nn.Module]) -> list[Layer]:
+def _dense_layers(modules: list[nn.Module]) -> list[Layer]:
     layers: list[Layer] = []
     while modules:
         module, *modules = modules
@@ -63,22 +65,24 @@ def _stack(modules: list[nn.Module]) -> list[Layer]:
         elif kind in (nn.Tanh, nn.ReLU) and layers and layers[-1].activation is None and modules:
             layers[-1] = Layer(layers[-1].linear, kind)
         elif kind is not nn.Identity:
-            raise Unsuited(f"the CPU kernels have Linear, Tanh and ReLU layers, and the policy has a {kind.__name__}")
+            raise UnsupportedError(
+                f"the CPU kernels have Linear, Tanh and ReLU layers, and the policy has a {kind.__name__}"
+            )
     return layers
 
 
 def _check_widths(layers: list[Layer], width: int, last: int | None) -> None:
-    """The kernels trust these sizes with raw memory."""
+    """Check that the layers fit together. The kernels use these sizes on raw memory, without bounds checks."""
     for linear, _ in layers:
         if linear.weight.shape[1:] != (width,) or linear.bias.shape != linear.weight.shape[:1]:
-            raise Unsuited("the widths of the policy's layers do not match")
+            raise UnsupportedError("the widths of the policy's layers do not match")
         width = len(linear.weight)
     if not layers or last not in (None, width):
-        raise Unsuited("the widths of the policy's layers do not match")
+        raise UnsupportedError("the widths of the policy's layers do not match")
 
 
 def encoder_for(space: spaces.Space[Any], normalize_images: bool) -> Encoder:
-    """SB3's preprocessing and flattening, from a batch of observations to contiguous float32 (n, features)."""
+    """A function that does SB3's preprocessing: from observations to a contiguous float32 (n, features) array."""
     if isinstance(space, spaces.Dict):
         parts = {key: encoder_for(part, normalize_images) for key, part in space.spaces.items()}
         return lambda batch: np.concatenate([encode(batch[key]) for key, encode in parts.items()], axis=1)

@@ -1,6 +1,7 @@
-"""PPO's own loss terms and advantages, compiled. `core.maths` holds their plain twins.
+"""PPO's own loss terms and GAE as kernels. `maths.py` has the same in plain torch.
 
-`stats` is laid out as `core.engine.STATS`, and `share` is 1 / the size of the whole minibatch.
+The losses add to `stats`, which is laid out as `interfaces.STATS`. `share` is 1 / the size of the whole minibatch, and
+`first` is the index within it of the block that they are given.
 """
 
 import math
@@ -9,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from ppo_lab.engines.kernels.jit import kernel
+from ppo_lab.interfaces import CLIP_FRACTION, ENTROPY_LOSS, KL, LOSS, POLICY_LOSS, VALUE_LOSS
 
-# The rows of a gathered minibatch.
+# The fields that these losses read, in the order in which `gather` returns them.
 STORED = ("log_probs", "values", "advantages", "returns")
+OLD_LOG_PROB, OLD_VALUE, ADVANTAGE, RETURN = range(len(STORED))
 
 f32 = np.float32
 
@@ -25,20 +28,25 @@ def gather(
     returns: np.ndarray,
     normalize: bool,
 ) -> np.ndarray:
+    """One minibatch's samples of the `STORED` fields, as a (4, n) array.
+
+    With `normalize`, advantages are standardised.
+    """
     n = len(indices)
     stored = np.empty((4, n), np.float32)
     total = 0.0
     for i in range(n):
         at = indices[i]
-        stored[0, i], stored[1, i], stored[2, i], stored[3, i] = log_probs[at], values[at], advantages[at], returns[at]
+        stored[OLD_LOG_PROB, i], stored[OLD_VALUE, i] = log_probs[at], values[at]
+        stored[ADVANTAGE, i], stored[RETURN, i] = advantages[at], returns[at]
         total += advantages[at]
     if normalize and n > 1:
         mean, squares = f32(total / n), 0.0
         for i in range(n):
-            squares += (stored[2, i] - total / n) ** 2
+            squares += (stored[ADVANTAGE, i] - total / n) ** 2
         spread = f32(math.sqrt(squares / (n - 1))) + f32(1e-8)
         for i in range(n):
-            stored[2, i] = (stored[2, i] - mean) / spread
+            stored[ADVANTAGE, i] = (stored[ADVANTAGE, i] - mean) / spread
     return stored
 
 
@@ -55,13 +63,17 @@ def actor_loss(
     d_scores: np.ndarray,
     stats: np.ndarray,
 ) -> None:
-    """The clipped surrogate and the entropy bonus, each if asked for, and the statistics of the ratio."""
+    """The clipped surrogate and the entropy bonus, each if asked for, and the statistics of the ratio.
+
+    `scores` are the (2, n) log-probabilities and entropies, and `d_scores` gets the loss's gradient with respect to
+    them.
+    """
     low, high, weight = f32(1 - clip_range), f32(1 + clip_range), f32(share)
     surrogate: Any = 0.0
     entropy: Any = 0.0
     kl = outside = 0.0
     for i in range(scores.shape[1]):
-        log_ratio, advantage = scores[0, i] - stored[0, first + i], stored[2, first + i]
+        log_ratio, advantage = scores[0, i] - stored[OLD_LOG_PROB, first + i], stored[ADVANTAGE, first + i]
         ratio = math.exp(log_ratio)
         kl += (ratio - f32(1)) - log_ratio
         outside += abs(ratio - f32(1)) > f32(clip_range)
@@ -73,11 +85,11 @@ def actor_loss(
         entropy += scores[1, i] if with_entropy else f32(0)
         d_scores[0, i] = -weight * slope
         d_scores[1, i] = -weight * f32(ent_coef) if with_entropy else f32(0)
-    stats[0] -= share * surrogate
-    stats[2] -= share * entropy
-    stats[3] += share * kl
-    stats[4] += share * outside
-    stats[5] -= share * (surrogate + ent_coef * entropy)
+    stats[POLICY_LOSS] -= share * surrogate
+    stats[ENTROPY_LOSS] -= share * entropy
+    stats[KL] += share * kl
+    stats[CLIP_FRACTION] += share * outside
+    stats[LOSS] -= share * (surrogate + ent_coef * entropy)
 
 
 @kernel
@@ -91,28 +103,29 @@ def critic_loss(
     d_values: np.ndarray,
     stats: np.ndarray,
 ) -> None:
-    """The squared error. A `clip_range` of infinity is no clip."""
+    """The squared error of (n, 1) values, with its gradient in `d_values`. A `clip_range` of infinity clips nothing."""
     limit, squares = f32(clip_range), 0.0
     for i in range(len(values)):
-        value, old = values[i, 0], stored[1, first + i]
+        value, old = values[i, 0], stored[OLD_VALUE, first + i]
         held = abs(value - old) > limit
-        error = (old + min(max(value - old, -limit), limit) if held else value) - stored[3, first + i]
+        error = (old + min(max(value - old, -limit), limit) if held else value) - stored[RETURN, first + i]
         squares += error * error
         d_values[i, 0] = f32(0) if held else f32(2 * vf_coef * share) * error
-    stats[1] += share * squares
-    stats[5] += share * vf_coef * squares
+    stats[VALUE_LOSS] += share * squares
+    stats[LOSS] += share * vf_coef * squares
 
 
 @kernel
 def gae(
     rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray, dones: np.ndarray, gamma: float, gae_lambda: float
 ) -> np.ndarray:
-    rows, n_envs = rewards.shape
-    advantages = np.zeros((rows + 1, n_envs), np.float32)
+    """`maths.gae` for (steps, n_envs) arrays."""
+    steps, n_envs = rewards.shape
+    advantages = np.zeros((steps + 1, n_envs), np.float32)
     discount, decay = f32(gamma), f32(gamma * gae_lambda)
-    for row in range(rows - 1, -1, -1):
+    for step in range(steps - 1, -1, -1):
         for env in range(n_envs):
-            running = f32(0) if dones[row, env] else f32(1)
-            delta = rewards[row, env] + discount * next_values[row, env] * running - values[row, env]
-            advantages[row, env] = delta + decay * running * advantages[row + 1, env]
-    return advantages[:rows]
+            running = f32(0) if dones[step, env] else f32(1)
+            delta = rewards[step, env] + discount * next_values[step, env] * running - values[step, env]
+            advantages[step, env] = delta + decay * running * advantages[step + 1, env]
+    return advantages[:steps]

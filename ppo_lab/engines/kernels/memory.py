@@ -1,8 +1,8 @@
-"""Memory for the kernels that torch cannot free under them.
+"""Gives the kernels memory that torch cannot free while they use it.
 
-Sharing a tensor, as a `multiprocessing.Queue` does from a thread of its own, moves its storage and frees the old block.
-So the kernels are only ever given NumPy arrays that they keep alive. Usually a tensor is rebound to lie in its array,
-and nothing needs copying. A tensor that lies elsewhere is copied in before the kernels read, and out after they write.
+Sharing a tensor moves its storage and frees the old one, and a `multiprocessing.Queue` does that from its own thread.
+So the kernels only ever get NumPy arrays that we keep alive. Usually the tensor is rebound to use its array's memory,
+and nothing needs copying. Any other tensor is copied to its array before the kernels read, and back after they write.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ _arrays: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
 class Mirror:
     """An array for each of some contiguous float32 tensors, and the copying that keeps the two equal.
 
-    Rebinding a tensor would cut it off from its views, so one that has any is left where it is, unless `ignore_views`.
+    Rebinding a tensor would cut it off from its views. So a tensor that has views is not rebound, unless `ignore_views`
+    is set.
     """
 
     def __init__(self, tensors: Sequence[Tensor], ignore_views: bool = False) -> None:
@@ -32,7 +33,7 @@ class Mirror:
         self.follow_moves()
 
     def follow_moves(self) -> None:
-        """Find the tensors that do not lie in their arrays. One that has moved equals its array until it is written."""
+        """List in `elsewhere` the tensors that do not use their array's memory, and so need copying."""
         self.elsewhere: list[tuple[Tensor, Tensor]] = []
         found = list(map(Tensor.data_ptr, self._tensors))
         if found != self.addresses:

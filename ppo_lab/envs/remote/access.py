@@ -1,4 +1,4 @@
-"""Addresses, and the keys that any but loopback needs."""
+"""Checks the address of a server, and makes and reads the keys that any address but loopback needs."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from zmq import auth
 
-from ppo_lab.core.errors import UsageError
+from ppo_lab.errors import UsageError
 
 
 def endpoint(address: str, has_keys: bool, insecure: bool) -> str:

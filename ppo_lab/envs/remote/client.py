@@ -1,4 +1,4 @@
-"""`RemoteVecEnv`."""
+"""`RemoteVecEnv`, the client of `ppo-lab serve`."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import gymnasium
 import numpy as np
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from ppo_lab.core.errors import UsageError
+from ppo_lab.envs.arrays import Event, copy_out, infos_from, layout
 from ppo_lab.envs.factory import is_sb3_monitor
-from ppo_lab.envs.group import Event, copy_out, infos_from, layout
-from ppo_lab.envs.registry import require_extra
+from ppo_lab.errors import UsageError
+from ppo_lab.utils.imports import require_extra
 
 _SERVED = ("env", "backend", "env_kwargs", "wrappers", "atari")
 
@@ -38,23 +38,23 @@ class RemoteVecEnv(VecEnv):
     ) -> None:
         require_extra("remote", "RemoteVecEnv", "zmq", "msgspec")
         from ppo_lab.envs.remote import wire
-        from ppo_lab.envs.remote.link import Link
+        from ppo_lab.envs.remote.connection import ServerConnection
 
         addresses = [addresses] if isinstance(addresses, str) else list(addresses)
         if not addresses or len(set(addresses)) < len(addresses):
             raise UsageError("RemoteVecEnv needs one or more addresses, each of them once.")
         if not 0 < timeout < 10**6:
             raise UsageError(f"timeout must be a number of seconds above 0 and under a million, not {timeout!r}.")
-        self._wire, self._links = wire, list[Link]()
+        self._wire, self._servers = wire, list[ServerConnection]()
         try:
             for address in addresses:
-                self._links.append(Link(address, timeout, keys, insecure))
+                self._servers.append(ServerConnection(address, timeout, keys, insecure))
             counts, found = self._greet()
         except BaseException:
             self.close()
             raise
         self._spans = [slice(*ends) for ends in pairwise([0, *accumulate(counts)])]
-        self._asked: list[tuple[Link, slice]] = []
+        self._asked: list[tuple[ServerConnection, slice]] = []
         self.server_seconds = 0.0
         """The time that the slowest server's environments took for the last step."""
         super().__init__(sum(counts), *found)
@@ -71,12 +71,12 @@ class RemoteVecEnv(VecEnv):
         self.made_with: dict[str, Any] = self._served | {"remote": remote}
 
     def reset(self) -> VecEnvObs:
-        for link, span in zip(self._links, self._spans, strict=True):
+        for server, span in zip(self._servers, self._spans, strict=True):
             seeds = [None if seed is None else int(seed) for seed in self._seeds[span]]
-            link.send(self._wire.Reset(seeds, self._wire.pack(self._options[span])))
-        for link, span in zip(self._links, self._spans, strict=True):
-            header, arrays = link.receive()
-            with link.understanding():
+            server.send(self._wire.Reset(seeds, self._wire.pack(self._options[span])))
+        for server, span in zip(self._servers, self._spans, strict=True):
+            header, arrays = server.receive()
+            with server.failing_as():
                 self._store(span, arrays)
                 self.reset_infos[span] = [header["infos"][index] for index in range(span.stop - span.start)]
         self._reset_seeds()
@@ -89,17 +89,17 @@ class RemoteVecEnv(VecEnv):
             raise UsageError(f"actions must have a row for each of the {self.num_envs} environments.")
         self._mask = mask
         self._asked = [
-            pair for pair in zip(self._links, self._spans, strict=True) if mask is None or mask[pair[1]].any()
+            pair for pair in zip(self._servers, self._spans, strict=True) if mask is None or mask[pair[1]].any()
         ]
-        for link, span in self._asked:
-            link.send(self._wire.Step(pack(actions[span]), None if mask is None else pack(mask[span])))
+        for server, span in self._asked:
+            server.send(self._wire.Step(pack(actions[span]), None if mask is None else pack(mask[span])))
 
     def step_wait(self) -> VecEnvStepReturn:
         rewards, dones = np.zeros(self.num_envs, np.float32), np.zeros(self.num_envs, bool)
         events, self.server_seconds = [], 0.0
-        for link, span in self._asked:
-            header, arrays = link.receive()
-            with link.understanding():
+        for server, span in self._asked:
+            header, arrays = server.receive()
+            with server.failing_as():
                 rewards[span], dones[span] = np.frombuffer(arrays[0], "<f4"), np.frombuffer(arrays[1], bool)
                 self._store(span if self._mask is None else span.start + np.flatnonzero(self._mask[span]), arrays[2:])
                 places = range(span.start, span.stop)
@@ -113,13 +113,13 @@ class RemoteVecEnv(VecEnv):
         )
 
     def close(self) -> None:
-        for link in self._links:
-            link.close()
+        for server in self._servers:
+            server.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
-        for link in self._links:
-            link.send(self._wire.Render())
-        return [image for link in self._links for image in link.receive()[0]["images"]]
+        for server in self._servers:
+            server.send(self._wire.Render())
+        return [image for server in self._servers for image in server.receive()[0]["images"]]
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         if attr_name not in ("render_mode", "observation_space", "action_space"):
@@ -138,22 +138,23 @@ class RemoteVecEnv(VecEnv):
         return [is_sb3_monitor(wrapper_class) for _ in self._get_indices(indices)]  # infos report episodes
 
     def _greet(self) -> tuple[list[int], tuple[Any, Any]]:
+        """Say hello to every server. Returns each one's number of environments, and their common spaces."""
         counts, found, served = [], [], []
-        for link in self._links:
-            link.send(self._wire.Hello())
-        for link in self._links:
-            hello = link.receive()[0]
-            with link.understanding():
+        for server in self._servers:
+            server.send(self._wire.Hello())
+        for server in self._servers:
+            hello = server.receive()[0]
+            with server.failing_as():
                 counts.append(len(range(hello["n_envs"])))
                 found.append(
                     tuple(self._wire.make_space(hello[name]) for name in ("observation_space", "action_space"))
                 )
-                if link is self._links[0]:
+                if server is self._servers[0]:
                     self.render_mode, self._render_fps = hello["render_mode"], hello["render_fps"]
                 served.append({name: hello["settings"][name] for name in _SERVED})
             if found[-1] != found[0] or list(layout(found[-1][0])) != list(layout(found[0][0])):
-                first = self._links[0].address
-                raise UsageError(f"The spaces differ: {link.address} has {found[-1]}, and {first} has {found[0]}.")
+                first = self._servers[0].address
+                raise UsageError(f"The spaces differ: {server.address} has {found[-1]}, and {first} has {found[0]}.")
         # Servers may differ on purpose, and a run's config says so.
         self._served = served[0] | {"other_servers": [each for each in served if each != served[0]]}
         return counts, (found[0][0], found[0][1])

@@ -15,13 +15,13 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 from zmq.auth.thread import ThreadAuthenticator
 
-from ppo_lab.core.errors import UsageError, describe
-from ppo_lab.envs.atari import end_games
-from ppo_lab.envs.group import layout
+from ppo_lab.envs.arrays import layout
 from ppo_lab.envs.partial import partial_step
 from ppo_lab.envs.remote import wire
 from ppo_lab.envs.remote.access import endpoint, read_key
-from ppo_lab.envs.remote.frames import receive_frames, send_frames
+from ppo_lab.envs.remote.wire import receive_frames, send_frames
+from ppo_lab.envs.wrappers import end_games
+from ppo_lab.errors import UsageError, describe
 
 # Beside the actions, a request may have this many bytes.
 MAX_REQUEST_BYTES = 2**20
@@ -33,7 +33,10 @@ Observer = Callable[[np.ndarray, np.ndarray, Any, np.ndarray | None], None]
 
 
 class Server:
-    """Every client gets fresh environments from `make`, so that a seed means the same to each."""
+    """Answers one `RemoteVecEnv` at a time.
+
+    Each client gets new environments from `make`, so a seed means the same to all.
+    """
 
     def __init__(
         self, make: Callable[[], VecEnv], address: str, keys: Path | None = None, insecure: bool = False
@@ -46,12 +49,8 @@ class Server:
             context = stack.enter_context(zmq.Context())
             self._socket = socket = stack.enter_context(context.socket(zmq.ROUTER))
             socket.linger, socket.router_mandatory, socket.ipv6 = 0, True, "[" in place
-            socket.heartbeat_ivl, socket.heartbeat_timeout, socket.sndhwm, socket.rcvhwm = (
-                _HEARTBEAT_MS,
-                _SILENCE_MS,
-                16,
-                16,
-            )
+            socket.heartbeat_ivl, socket.heartbeat_timeout = _HEARTBEAT_MS, _SILENCE_MS
+            socket.sndhwm = socket.rcvhwm = 16
             if keys is not None:
                 socket.curve_publickey, socket.curve_secretkey = read_key(keys, "server.key_secret")
                 socket.curve_server, gate = True, ThreadAuthenticator(context)
@@ -76,7 +75,7 @@ class Server:
             self.close = stack.pop_all().close
 
     def answer(self, seconds: float | None = None) -> None:
-        """Wait for one request, and reply. Whatever is wrong with it is the client's to hear."""
+        """Wait for one request, and reply. Any error in it is sent to the client, and the server carries on."""
         if seconds is not None and not self._socket.poll(round(1000 * seconds)):
             return
         sender, *frames = [frame.bytes for frame in receive_frames(self._socket)]
@@ -111,7 +110,7 @@ class Server:
         return {}, []
 
     def _send(self, client: bytes, frames: list[Any]) -> bool:
-        """Whether the client is still there. One that does not read is never waited for."""
+        """Send without waiting, and return whether the client is still connected."""
         try:
             send_frames(self._socket, [client, *frames])
         except zmq.ZMQError as error:
@@ -162,7 +161,7 @@ class Server:
         return {"events": events, "seconds": seconds}, arrays
 
     def _check(self, actions: Any, mask: Any) -> None:
-        """A discrete action out of range could crash a simulator that trusts it."""
+        """Validate a client's actions. A discrete action out of range could crash a simulator."""
         space, shape = self.env.action_space, (self.env.num_envs, *(self.env.action_space.shape or ()))
         if not isinstance(actions, np.ndarray) or actions.shape != shape:
             raise UsageError(f"actions must be an array of shape {shape}.")
@@ -175,7 +174,7 @@ class Server:
                 raise UsageError(f"An action lies outside of {space}.")
 
     def _rows(self, observations: Any, mask: np.ndarray | None) -> list[np.ndarray]:
-        """A paused environment's observation has crossed already."""
+        """The observations to send. Those of paused environments are left out, since the client has them."""
         parts = layout(self.env.observation_space).items()
         whole = ((observations if key is None else observations[key], np.dtype(part.dtype)) for key, part in parts)
         return [

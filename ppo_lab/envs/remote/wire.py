@@ -1,16 +1,17 @@
-"""The messages, and the values and spaces in them. Nothing here can name or build a Python object."""
+"""The protocol's messages, and how values and spaces are encoded. A message can never name or build a Python object."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
+import zmq
 from gymnasium import spaces
 from msgspec.msgpack import Ext
 
-from ppo_lab.core.errors import UsageError
+from ppo_lab.errors import UsageError
 
 VERSION = b"ppo-lab/1"
 PROBE = b"ppo-lab/probe"
@@ -20,33 +21,37 @@ _MAX_DEPTH = 32
 
 
 class Request(msgspec.Struct, tag_field="op", tag=str.lower, forbid_unknown_fields=True):
-    """These five are all that a client can ask."""
+    """The base of the five requests that a client can send."""
 
 
 class Hello(Request):
-    pass
+    """Claim the server, and ask for its spaces."""
 
 
 class Reset(Request):
+    """Reset all environments, with a seed and a dict of options for each."""
+
     seeds: list[int | None]
     options: Any
 
 
 class Step(Request):
+    """Step all environments, or those in `mask`."""
+
     actions: Any
     mask: Any = None
 
 
 class Render(Request):
-    pass
+    """Ask for a picture of each environment."""
 
 
 class Bye(Request):
-    pass
+    """Free the server for another client."""
 
 
 def pack(value: Any, depth: int = 0) -> Any:
-    """What MessagePack can hold. Any other object becomes its `repr`."""
+    """Convert a value to what MessagePack can hold. An object of any other type becomes its `repr`."""
     kind = type(value)
     if value is None or kind in (bool, float, bytes, str) or (kind is int and -(2**63) <= value < 2**64):
         return value
@@ -115,3 +120,20 @@ def make_space(described: Mapping[str, Any]) -> spaces.Space[Any]:
         case {"kind": "Tuple", "parts": parts}:
             return spaces.Tuple(map(make_space, parts))
     raise ValueError("a space of an unknown kind")
+
+
+_LAST, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+
+
+def send_frames(socket: zmq.Socket[bytes], frames: Sequence[Any]) -> None:
+    """Send one message without waiting. pyzmq's `send_multipart` is slower: it works out its flags for every frame."""
+    for frame in frames[:-1]:
+        socket.send(frame, _MORE)
+    socket.send(frames[-1], _LAST)
+
+
+def receive_frames(socket: zmq.Socket[bytes]) -> list[zmq.Frame]:
+    frames = [socket.recv(copy=False)]
+    while frames[-1].more:
+        frames.append(socket.recv(copy=False))
+    return frames

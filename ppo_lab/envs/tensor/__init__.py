@@ -1,1 +1,1 @@
-"""Stateless environments whose replicas are tensors on the training device."""
+"""Tensor environments: stateless environments whose many copies, or replicas, are tensors on the training device."""

@@ -1,4 +1,4 @@
-"""What a user writes."""
+"""`TensorEnv`, the class that a user subclasses."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -22,7 +22,7 @@ class TensorEnv(ABC):
 
     @abstractmethod
     def initial_state(self, n: int, generator: torch.Generator) -> State:
-        """Start states for all n replicas. Those that need no reset discard theirs."""
+        """Start states for all n replicas. It is called at every step, and only the replicas that reset use theirs."""
 
     @abstractmethod
     def observe(self, state: State) -> Any:
@@ -30,7 +30,7 @@ class TensorEnv(ABC):
 
     @abstractmethod
     def transition(self, state: State, action: Tensor, generator: torch.Generator) -> tuple[State, Tensor, Tensor]:
-        """The next state, (n,) rewards and (n,) booleans for termination. Time limits are not its business.
+        """The next state, (n,) rewards, and (n,) booleans for termination. Time limits are applied elsewhere.
 
         Discrete actions are int64. Box actions are float32, within their bounds.
         """

@@ -1,4 +1,4 @@
-"""Telling an author what is wrong with a TensorEnv."""
+"""Checks a user's `TensorEnv`, and says what is wrong with it."""
 
 from __future__ import annotations
 
@@ -12,23 +12,23 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from ppo_lab.core.errors import UsageError, describe
-from ppo_lab.core.sandbox import Generators
-from ppo_lab.core.settings import COUNT, require
 from ppo_lab.envs.tensor.base import State, TensorEnv
+from ppo_lab.errors import UsageError, describe
+from ppo_lab.settings.rules import COUNT, require
+from ppo_lab.utils.snapshots import RngState
 
 _SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 class _Fault(Exception):
-    pass
+    """A mistake in the environment. `check_env` adds the class's name to the message."""
 
 
 def check_env(env: TensorEnv, n: int, device: torch.device) -> None:
-    """Run one episode's first step, with a generator of its own."""
+    """Try the first step of an episode, with a generator of its own, and raise `UsageError` for any mistake."""
     if not isinstance(env, TensorEnv):
         raise UsageError(f"Expected an instance of ppo_lab.envs.TensorEnv, not {env!r}.")
-    generators = Generators(device, owners=[env])
+    generators = RngState(device, owners=[env])
     try:
         _check_attributes(env)
         _check_methods(env, n, device)
@@ -92,6 +92,7 @@ def _check_observation(env: TensorEnv, state: State, n: int, device: torch.devic
 
 
 def _call(name: str, method: Callable[..., Any], guarded: dict[str, Any], *args: Any) -> Any:
+    """Call one of the environment's methods, and check that it has not changed the `guarded` arguments in place."""
     live = {label: leaf for key, tree in guarded.items() for label, leaf in _named(f"the {key}", tree).items()}
     before = {label: (leaf._version, leaf.clone()) for label, leaf in live.items()}
     try:
@@ -129,7 +130,7 @@ def _named(name: str, tree: Any) -> dict[str, Any]:
 
 
 def _some_actions(space: spaces.Space[Any], n: int) -> Tensor:
-    """Drawn from a copy, which leaves the user's generator alone."""
+    """n random actions. They are drawn from a copy of the space, so that the space's own generator does not move."""
     copy = deepcopy(space)
     copy.seed(0)
     drawn = torch.as_tensor(np.array([copy.sample() for _ in range(min(n, 16))]), dtype=action_dtype(space))

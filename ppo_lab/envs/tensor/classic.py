@@ -13,6 +13,8 @@ from ppo_lab.envs.tensor.base import TensorEnv
 
 
 class _Classic(TensorEnv):
+    """The base of the built-in tasks. It takes its spaces and its time limit from Gymnasium's task of the same id."""
+
     id: str
     start: tuple[tuple[float, float], ...]
     """The range from which each column of a start state is drawn."""
@@ -75,6 +77,8 @@ class MountainCar(_Classic):
 
 
 class MountainCarContinuous(MountainCar):
+    """The same car, with a throttle from -1 to 1 that costs reward."""
+
     id = "MountainCarContinuous-v0"
 
     def transition(self, state: Tensor, action: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,10 +10,10 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from ppo_lab.core.errors import UsageError, describe, unknown
-from ppo_lab.core.trees import tree_map
-from ppo_lab.envs.registry import require_extra
 from ppo_lab.envs.tensor.base import TensorEnv
+from ppo_lab.errors import UsageError, describe, unknown
+from ppo_lab.utils.imports import require_extra
+from ppo_lab.utils.trees import tree_map
 
 
 def from_jax(
@@ -70,7 +70,7 @@ def from_gymnax(env: Any, params: Any = None) -> TensorEnv:
 
 
 class JaxEnv(TensorEnv):
-    """Its state is the pytree's leaves, keyed by their paths; a lone array stays a lone tensor."""
+    """A `TensorEnv` that calls JAX. Its state is a dict of the pytree's leaves by their paths, or a single tensor."""
 
     def __init__(
         self,
@@ -132,7 +132,10 @@ class JaxEnv(TensorEnv):
         return tree_map(lambda array: torch.from_dlpack(array).to(device), tree)
 
     def _pack(self, state: Any) -> Any:
-        """Torch has no type for random keys and few operators for uint32, so both travel as int32."""
+        """Flatten a state for torch.
+
+        Random keys and uint32 arrays become int32, since torch can do little with those.
+        """
         jax, packed = self._jax, {}
         for name, dtype, leaf in zip(self.names, self._dtypes, self._structure.flatten_up_to(state), strict=True):
             leaf = jax.random.key_data(leaf) if self._is_key(dtype) else leaf.astype(dtype)

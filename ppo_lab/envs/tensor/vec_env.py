@@ -1,4 +1,4 @@
-"""The ordinary `VecEnv` face of tensor environments."""
+"""Tensor environments as an ordinary SB3 `VecEnv`."""
 
 from __future__ import annotations
 
@@ -12,15 +12,14 @@ import torch
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from ppo_lab.core.errors import UsageError
-from ppo_lab.core.ranks import ranks
-from ppo_lab.core.settings import check_settings
-from ppo_lab.core.simulator import infos_of
-from ppo_lab.core.trees import to_numpy
+from ppo_lab.distributed import ranks
 from ppo_lab.envs.factory import is_sb3_monitor
 from ppo_lab.envs.tensor.base import TensorEnv
+from ppo_lab.envs.tensor.batched import BatchedEnv, infos_of
 from ppo_lab.envs.tensor.check import action_dtype
-from ppo_lab.envs.tensor.replicas import Replicas
+from ppo_lab.errors import UsageError
+from ppo_lab.settings.schema import check_settings
+from ppo_lab.utils.trees import to_numpy
 
 
 class TensorVecEnv(VecEnv):
@@ -48,26 +47,26 @@ class TensorVecEnv(VecEnv):
         self.num_envs = n_envs
         self._reset_pool = reset_pool
         self._follows_model = device == "auto"
-        self._replicas = Replicas(env, n_envs, get_device(device), reset_pool)
+        self.batched = BatchedEnv(env, n_envs, get_device(device), reset_pool)
         if isinstance(reset_pool, Mapping) and (
             missing := set(getattr(env, "_pooled_together", ())) - reset_pool.keys()
         ):
             raise UsageError(f"reset_pool must also hold {', '.join(sorted(missing))}, to match its states.")
-        self._born = time.time()
+        self._start_time = time.time()
         super().__init__(n_envs, env.observation_space, env.action_space)
         if seed is not None:
             self.seed(seed)
 
     @property
     def device(self) -> torch.device:
-        return self._replicas.device
+        return self.batched.device
 
     def reset(self) -> VecEnvObs:
         if self._seeds[0] is not None:  # one generator serves all replicas
-            self._replicas.generator.manual_seed(int(self._seeds[0]))
+            self.batched.generator.manual_seed(int(self._seeds[0]))
             self._reset_seeds()
-        self._replicas.reset()
-        return to_numpy(self._replicas.observations)
+        self.batched.reset()
+        return to_numpy(self.batched.observations)
 
     def step_async(self, actions: Any, mask: np.ndarray | None = None) -> None:
         shape = (self.num_envs, *(self.action_space.shape or ()))
@@ -78,11 +77,11 @@ class TensorVecEnv(VecEnv):
         given, space = given.to(self.device, action_dtype(self.action_space)).reshape(shape), self.action_space
         if isinstance(space, gymnasium.spaces.Box):
             given = given.clamp(given.new_tensor(space.low), given.new_tensor(space.high))
-        self._last = self._replicas.step(given, active)
+        self._last = self.batched.step(given, active)
 
     def step_wait(self) -> VecEnvStepReturn:
         last = self._last
-        infos = infos_of(last, time.time() - self._born)
+        infos = infos_of(last, time.time() - self._start_time)
         return to_numpy(last.observations), to_numpy(last.rewards), to_numpy(last.dones), infos
 
     def close(self) -> None:
@@ -109,9 +108,9 @@ class TensorVecEnv(VecEnv):
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         return [is_sb3_monitor(wrapper_class) for _ in self._get_indices(indices)]  # infos report episodes
 
-    def _follow(self, device: torch.device) -> bool:
-        """Start afresh on the model's device, if the user left the choice open. Returns whether it moved."""
+    def follow_device(self, device: torch.device) -> bool:
+        """If its device was "auto", make new replicas on the model's device. Returns whether it did."""
         if not self._follows_model or device.type == self.device.type:
             return False
-        self._replicas = Replicas(self.env, self.num_envs, device, self._reset_pool)
+        self.batched = BatchedEnv(self.env, self.num_envs, device, self._reset_pool)
         return True

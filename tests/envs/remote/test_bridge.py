@@ -17,15 +17,15 @@ from hypothesis.extra.numpy import array_shapes, arrays, scalar_dtypes
 
 import ppo_lab
 from benchmarks import bridge
-from ppo_lab.core.errors import RemoteError, UsageError
 from ppo_lab.envs import RemoteVecEnv, partial_step
 from ppo_lab.envs.remote import wire
 from ppo_lab.envs.remote.access import endpoint, make_keys
 from ppo_lab.envs.remote.server import MAX_REQUEST_BYTES, Server
+from ppo_lab.errors import RemoteError, UsageError
+from tests.cli.helpers import lab
+from tests.files import config, episodes
 from tests.helpers import CASES, SMALL, gap
-from tests.lab.helpers import lab
 from tests.processes import started
-from tests.storage.test_run_folder import config, episodes
 from tests.toys import Noise, numbers
 
 SPACES = {name: case[1:3] for name, case in CASES.items() if "sde" not in name} | {
@@ -133,7 +133,7 @@ def test_a_second_client_is_refused_until_the_first_has_gone():
         for refused in (lambda: first.env_method("close"), lambda: first.set_attr("gravity", 0)):
             with pytest.raises(UsageError, match="A client cannot"):
                 refused()
-        first._links[0]._drop()  # as if it had been killed
+        first._servers[0]._drop()  # as if it had been killed
         threading.Event().wait(0.5)
         assert works(address)
 
@@ -277,10 +277,10 @@ def test_a_client_goes_on_after_an_interrupt_in_the_middle_of_a_message(name, fr
     with serving() as address, closing(RemoteVecEnv(address, timeout=5)) as env:
         env.reset()
         with monkeypatch.context() as patch:
-            patch.setattr(f"ppo_lab.envs.remote.link.{name}", interrupted)
+            patch.setattr(f"ppo_lab.envs.remote.connection.{name}", interrupted)
             with pytest.raises(KeyboardInterrupt):
                 env.step(np.zeros(2, int))
-        env._links[0]._deadline -= 60  # the user comes back a minute later
+        env._servers[0]._deadline -= 60  # the user comes back a minute later
         env.seed(5)
         assert np.array_equal(env.reset(), ppo_lab.make_env("CartPole-v1", 2, seed=5).reset())
 

@@ -1,0 +1,226 @@
+"""Finds stored runs, and groups them into arms. An arm is the runs that differ only in their seeds."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from ppo_lab.errors import UsageError
+from ppo_lab.runs.config import IGNORED_IN_ARM, STARTING, digest, flatten, is_number, read_config
+from ppo_lab.runs.sources import stored_sources
+from ppo_lab.settings.schema import SETTINGS
+
+# Why a run has no final return, by its status.
+_OUTCOMES = {"finished": "not evaluated", "diverged": "diverged", "failed": "failed"}
+
+
+@dataclass(frozen=True)
+class Run:
+    """One stored run: its folder, and its config.json."""
+
+    folder: Path
+    config: dict[str, Any]
+
+    @property
+    def final_return(self) -> float | None:
+        value = self.config["evaluation"].get("return")
+        return float(value) if self.config["status"] in ("finished", "stopped") and is_number(value) else None
+
+    @property
+    def env_seed(self) -> int | None:
+        return self.config["settings"].get("env_seed", self.config["settings"]["seed"])
+
+    @property
+    def outcome(self) -> str:
+        """How the run ended, in the words of the comparison's table."""
+        if self.final_return is not None:
+            return "finished" if self.config["status"] == "finished" else "stopped early"
+        return _OUTCOMES.get(self.config["status"], "unfinished")
+
+
+@dataclass
+class Arm:
+    """The runs on one environment that have the same variant's code and the same settings."""
+
+    name: str
+    runs: list[Run]
+    hash: str
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        settings = self.runs[0].config["settings"]
+        return flatten(
+            {name: value for name, value in settings.items() if name == "variant" or name not in IGNORED_IN_ARM}
+        )
+
+    @property
+    def scored(self) -> list[Run]:
+        """The runs that have a final return."""
+        return [run for run in self.runs if run.final_return is not None]
+
+    @property
+    def returns(self) -> list[float]:
+        return [run.final_return for run in self.runs if run.final_return is not None]
+
+    @property
+    def problems(self) -> Counter[str]:
+        """How many runs did not finish, by their outcome, and how many had evaluation episodes cut."""
+        cut = ["with evaluation episodes cut" for run in self.scored if run.config["evaluation"].get("cut")]
+        return Counter([*(run.outcome for run in self.runs if run.outcome != "finished"), *cut])
+
+
+def read_runs(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
+    """Read all runs in or below these folders. Also returns a note on each folder that cannot be read."""
+    folders: dict[Path, Path] = {}
+    for path in paths:
+        if not path.is_dir():
+            raise UsageError(f"{path} is not a folder.")
+        folders |= {folder.resolve(): folder for folder in _run_folders(path)}
+    runs, notes = [], []
+    for folder in folders.values():
+        try:
+            runs.append(Run(folder, read_config(folder)))
+        except (UsageError, OSError) as error:
+            notes.append(f"Left out, unreadable: {error}")
+    if not runs:
+        raise UsageError(" ".join([f"There are no runs in {', '.join(map(str, paths))}.", *notes[:1]]))
+    return runs, notes
+
+
+def group(runs: Sequence[Run]) -> tuple[dict[str, list[Arm]], list[str]]:
+    """Group runs into the arms of each environment. Also returns notes on runs that are not independent."""
+    seeds: dict[tuple[str, str], dict[Any, Run]] = defaultdict(dict)
+    hashes, notes = _arm_hashes(runs)
+    for run in sorted(runs, key=lambda run: run.final_return is None):
+        settings = run.config["settings"]
+        known = seeds[str(settings.get("env")), hashes[run.folder]]
+        first = known.setdefault(run.folder if settings["seed"] is None else (settings["seed"], run.env_seed), run)
+        if first is not run:
+            notes.append(f"Counted once: {run.folder} has the settings and the seed of {first.folder}.")
+    arms: dict[str, list[Arm]] = defaultdict(list)
+    for (env, arm_hash), found in sorted(seeds.items()):
+        name = min((_name(run.folder) for run in found.values()), key=len)
+        arms[env].append(Arm(name, list(found.values()), arm_hash))
+    for env, each in arms.items():
+        names = Counter(arm.name for arm in each)
+        for arm in each:
+            arm.name += f" ({arm.hash[:6]})" if names[arm.name] > 1 else ""
+        each.sort(key=lambda arm: arm.name)
+        _require_same_budget(env, each)
+        notes += [note for arm in each if (note := _note_on_corrections(arm))]
+        if sharing := [arm.name for arm in each if _shares_seeds(arm.runs)]:
+            notes.append(
+                f"Not independent: on {env}, runs of {'; '.join(sharing)} share seeds of weights or environments, "
+                "so the interval may be too narrow. Without --seed, each run gets seeds of its own."
+            )
+    return arms, notes
+
+
+def differences(arms: Sequence[Arm]) -> list[dict[str, str]]:
+    """For each arm, the settings that are not the same in all."""
+    settings = [arm.settings for arm in arms]
+    names = dict.fromkeys(name for each in settings for name in each)
+    defaults = {
+        name: SETTINGS[name].default for name in names if name in SETTINGS
+    }  # for a run from before a flag existed
+    texts = [{name: _text(value) for name, value in (defaults | each).items()} for each in settings]
+    differing = [name for name in names if len({each.get(name) for each in texts}) > 1]
+    if "normalize" in differing or "frame_stack" in differing:  # these say the same, and more
+        differing = [name for name in differing if name != "vec_wrappers"]
+    shown = [{name: each.get(name, "") for name in differing} for each in texts]
+    if len({tuple(each.values()) for each in shown}) < len(shown):  # then the variants' sources differ
+        shown = [each | {"source": arm.hash[:6]} for each, arm in zip(shown, arms, strict=True)]
+    return shown
+
+
+def _arm_hashes(runs: Sequence[Run]) -> tuple[dict[Path, str], list[str]]:
+    """The hash of each run's arm, by its folder.
+
+    The stored hash is not used, since another release may have written it.
+
+    Settings at their defaults are left out, so a run from before a setting existed joins those that have its default.
+    """
+    bases: dict[Path, str] = {}
+    imports: dict[Path, tuple[str, ...]] = {}
+    for run in runs:
+        if (sources := stored_sources(run.folder, run.config)) is None:
+            bases[run.folder], imports[run.folder] = run.config["arm"], ()
+            continue
+        settings = run.config["settings"].items()
+        changed = {name: value for name, value in settings if name not in SETTINGS or value != SETTINGS[name].default}
+        bases[run.folder] = digest(changed, sources.variants_code())
+        if sources.imports is not None:
+            imports[run.folder] = tuple(sources.imports_code())
+    versions: dict[str, set[tuple[str, ...]]] = defaultdict(set)
+    for folder, code in imports.items():
+        versions[bases[folder]].add(code)
+    notes = []
+    for folder in [folder for folder in bases if folder not in imports and len(versions[bases[folder]]) == 1]:
+        [imports[folder]] = versions[bases[folder]]
+        if imports[folder]:
+            notes.append(f"Assumed the same: {folder} has no copy of the modules that its variant imports.")
+    return {folder: digest({}, [base, *imports.get(folder, ())]) for folder, base in bases.items()}, notes
+
+
+def _note_on_corrections(arm: Arm) -> str | None:
+    """A note if the arm mixes new runs with runs of the first release, in which two faults changed returns."""
+    older = [run for run in arm.runs if "variant_imports" not in run.config]
+    if not 0 < len(older) < len(arm.runs):
+        return None
+    sources = stored_sources(older[0].folder, older[0].config)
+    if older[0].config["settings"].get("atari") not in (None, False):
+        fault = "evaluated Atari games without pressing FIRE after a lost life"
+    elif sources is not None and any("def setup(" in text for text in sources.variants.values()):
+        fault = "did not train the layers that a variant's setup adds to the policy"
+    else:
+        return None
+    return f"Mixed releases: {len(older)} of the runs of {arm.name} are from a PPO Lab that {fault}."
+
+
+def _shares_seeds(runs: Sequence[Run]) -> bool:
+    """Whether two runs have a seed in common, for their weights or for any one environment.
+
+    Environment i of a run gets the run's `env_seed` + i. Tensor environments have one generator for all.
+    """
+    settings = runs[0].config["settings"]
+    ranks = settings["ranks"] if is_number(settings.get("ranks")) else 1
+    width = 1 if settings.get("backend") == "tensor" else settings["n_envs"] * ranks
+    seeds = [run.config["settings"]["seed"] for run in runs if run.config["settings"]["seed"] is not None]
+    firsts = sorted(run.env_seed for run in runs if run.env_seed is not None)
+    return len(set(seeds)) < len(seeds) or any(later - first < width for first, later in pairwise(firsts))
+
+
+def _run_folders(root: Path) -> Iterator[Path]:
+    seen = set()
+    for folder, inner, files in os.walk(root, followlinks=True):
+        real = os.path.realpath(folder)
+        is_run = not {"config.json", "episodes.csv", STARTING}.isdisjoint(files)
+        if is_run and real not in seen:
+            yield Path(folder)
+        inner[:] = [] if is_run or real in seen else sorted(name for name in inner if not name.startswith("."))
+        seen.add(real)
+
+
+def _name(folder: Path) -> str:
+    folder = Path(os.path.abspath(folder))
+    return folder.parent.name if folder.name.startswith("seed-") else folder.name
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else f"{value:.12g}" if type(value) is float else json.dumps(value)
+
+
+def _require_same_budget(env: str, arms: Sequence[Arm]) -> None:
+    budgets = {arm.settings["total_timesteps"]: arm.name for arm in arms}
+    if len(budgets) > 1:
+        listed = ", ".join(f"{name} for {steps:,}" for steps, name in sorted(budgets.items()))
+        raise UsageError(
+            f"Arms must have asked for the same number of steps, and on {env} they did not: {listed}. "
+            "Choose with --total-timesteps, or name their folders."
+        )

@@ -1,0 +1,1 @@
+"""The `ppo-lab` command line. `main.py` is its entry point."""

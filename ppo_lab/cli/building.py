@@ -1,0 +1,160 @@
+"""Builds the environment, the model and the callbacks that a `RunSpec` describes, and tries the variant once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecEnv
+from torch import nn
+
+from ppo_lab.algorithm import PPO
+from ppo_lab.cli.run_spec import RunSpec
+from ppo_lab.data_parallel import seed_environments
+from ppo_lab.distributed import Ranks, ranks
+from ppo_lab.engines.eager import EagerUpdateStep
+from ppo_lab.envs.config import make_from_config
+from ppo_lab.envs.make import make_env
+from ppo_lab.errors import NeedsRealData, TrainingError, UsageError, describe, explained
+from ppo_lab.runs.describe import plain
+from ppo_lab.settings import readers, schema
+from ppo_lab.trainer import announce_engines, trainer_of
+from ppo_lab.update.loop import Epoch, after_epoch
+from ppo_lab.update.optimizers import require_plain_step
+from ppo_lab.update.updater import make_trial_inputs
+from ppo_lab.utils.imports import load_object
+from ppo_lab.variant.batch import Rollout
+
+
+@contextmanager
+def checked_model(spec: RunSpec) -> Iterator[PPO]:
+    """Yield the spec's model after trying its variant, so that a mistake is raised early. Closes the environment."""
+    with closing(build_env(spec)) as env:
+        model = build_model(spec, env)
+        if passes_trial(model):
+            yield model
+            return
+        require_first_update(model)
+    with closing(build_env(spec)) as env:  # only the made-up data was at fault; the trained model is dropped
+        yield build_model(spec, env)
+
+
+def build_env(spec: RunSpec) -> VecEnv:
+    settings = spec.pick(schema.ENVIRONMENT)
+    if settings["normalize"] is not False:  # returns are normalised with the model's own discount
+        given = settings["normalize"] if isinstance(settings["normalize"], dict) else {}
+        settings["normalize"] = {"gamma": spec.settings["gamma"]} | given
+    with explained(f"the environment {spec.settings['env']}"):
+        if spec.settings["remote"]:
+            return _remote_env(spec, settings)
+        return make_env(spec.settings["env"], seed=spec.env_seed(settings["n_envs"] * ranks().size), **settings)
+
+
+def build_model(spec: RunSpec, env: VecEnv) -> PPO:
+    settings, init = spec.pick((*schema.SB3, *schema.LAB)), spec.settings["init"]
+    policy = settings.pop("policy") or _policy_for(env.observation_space)
+    networks = {
+        key: spec.settings[name] for name, key in schema.POLICY_KEYWORDS.items() if spec.settings[name] is not None
+    }
+    if init is not None:
+        networks["ortho_init"] = init == "orthogonal"
+    if networks:
+        settings["policy_kwargs"] = (settings["policy_kwargs"] or {}) | networks
+    if settings["batch_size"] == "all":
+        settings["batch_size"] = settings["n_steps"] * env.num_envs
+    with explained("the model"):
+        model = PPO(policy if policy.isidentifier() else load_object(policy), env, **settings)
+    if init == "xavier":  # here and not in the policy's class, which plain SB3 must be able to load
+        model.policy.apply(_xavier)
+    env_seed = spec.env_seed(env.num_envs * ranks().size)
+    seed_environments(model, env_seed)
+    from_flags: dict[str, Any] = {"env_seed": env_seed} | ({"init": init} if init == "xavier" else {})
+    if spec.settings["callback"]:  # with their keywords
+        from_flags["callback"] = plain(spec.settings["callback"])
+    callbacks = plain(spec.given.get("callback", []))
+    trainer_of(model).command.update(request=spec.request, callback=callbacks, settings=from_flags)
+    return model
+
+
+def build_callbacks(named: Sequence[Any]) -> list[BaseCallback]:
+    """Make the callbacks that `--callback` names."""
+    callbacks = []
+    for each in named:
+        path, keywords = readers.name_and_keywords(each)
+        with explained(f"the callback {path}"):
+            made = load_object(path)(**keywords)
+        for callback in made if isinstance(made, list) else [made]:
+            if not isinstance(callback, BaseCallback):
+                raise UsageError(f"--callback {path} must make an SB3 callback, not {type(callback).__name__}.")
+            callbacks.append(callback)
+    return callbacks
+
+
+def _remote_env(spec: RunSpec, settings: dict[str, Any]) -> VecEnv:
+    """Connect to the servers. Only normalising and stacking are done here, so other flags must match the server's."""
+    env = make_from_config(settings | {"env": None, "remote": schema.remote_keywords(spec.settings)})
+    served = vars(env.unwrapped)["made_with"] | {"n_envs": env.num_envs}
+    for name in ("env", *(settings.keys() - {"normalize", "frame_stack"})):
+        args = spec.settings[name]
+        if args != schema.SETTINGS[name].default and plain(args) != served.get(name):
+            env.close()
+            raise UsageError(
+                f"{schema.SETTINGS[name].flag} is for `ppo-lab serve` to set, and it has {served.get(name)!r}."
+            )
+    return env
+
+
+def _xavier(module: nn.Module) -> None:
+    if isinstance(module, (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)):
+        nn.init.xavier_uniform_(module.weight)
+        if module.bias is not None:
+            nn.init.zeros_(module.bias)
+
+
+def _policy_for(space: spaces.Space[Any]) -> str:
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        return "MultiInputPolicy"
+    return "CnnPolicy" if is_image_space(space) else "MlpPolicy"
+
+
+def passes_trial(model: PPO) -> bool:
+    """Run an update on made-up data, undo it, and return whether it worked. If not, the data may be at fault."""
+    require_plain_step("policy's", model.policy.optimizer)
+    trainer = trainer_of(model)
+    if trainer.select_loop(model) is not trainer:  # SB3's loop runs no variant
+        return True
+    variant, networks = trainer.variant, trainer.engines.networks
+    if networks.only_builtin_layers and not networks.custom_reason:  # a user's layers may need real observations
+        with explained("the networks"), variant.undone_afterwards(networks), torch.no_grad():
+            networks.values(networks.example(2))
+    if variant.is_plain_ppo:
+        return True
+    zeros = torch.zeros(2, model.n_envs, device=model.device)
+    try:
+        with variant.undone_afterwards(networks), suppress(NeedsRealData):
+            if variant.replaces("advantages"):
+                variant.advantages(Rollout(zeros, zeros, zeros, zeros != 0, model.gamma, model.gae_lambda))
+            for inputs in make_trial_inputs(variant, trainer.optimizers, model, networks):
+                step = EagerUpdateStep(inputs, networks, variant, model.micro_batch_size)
+                stats = step.gradient(step.order(inputs.samples.indices))
+                after_epoch(inputs.phase, Epoch(step.names, [stats]), variant, Ranks())
+    except Exception:
+        return False
+    return True
+
+
+def require_first_update(model: PPO) -> None:
+    """Train on one real rollout, and blame the variant if that fails. The model must be thrown away afterwards."""
+    model.tensorboard_log, model.verbose = None, 0
+    announce_engines(model, lambda line: None)
+    try:
+        model.learn(1)
+    except (UsageError, TrainingError):
+        raise
+    except Exception as error:
+        raise UsageError(f"The variant {trainer_of(model).variant.name} is broken: {describe(error)}") from error

@@ -1,0 +1,1 @@
+"""One module for each command. Its docstring is the command's help, and its `command` function runs it."""

@@ -1,0 +1,29 @@
+"""Evaluate a run's policy: raw returns, with the saved normalisation frozen."""
+
+import json
+from collections.abc import Sequence
+from statistics import pstdev
+
+from ppo_lab.cli.parser import Parser
+from ppo_lab.cli.stored import PLAYING, stored_run
+from ppo_lab.settings import readers
+from ppo_lab.settings.schema import Setting
+
+_OWN = (Setting("episodes", readers.whole, 10, "how many"), Setting("json", readers.boolean, False, "print JSON"))
+
+
+def command(argv: Sequence[str], prog: str) -> None:
+    parser = Parser(prog, __doc__)
+    parser.add_argument("run", help="the run's folder")
+    args = parser.read_values(argv, (*_OWN, *PLAYING))
+    with stored_run(args) as (model, env, seed):
+        from ppo_lab.runs.evaluation import MAX_STEPS, play, summary
+
+        found = summary(play(model, env, args["episodes"], seed, args["sample"]), seed)
+    returns = found["returns"]
+    line = (
+        f"Return {found['return']:.2f} over {len(returns)} episodes (deviation {pstdev(returns):.2f}, from "
+        f"{min(returns):.2f} to {max(returns):.2f}), length {found['length']:.1f}"
+    )
+    cut = f"; {found['cut']} were cut after {MAX_STEPS:,} steps" if found["cut"] else ""
+    print(json.dumps(found) if args["json"] else line + cut)

@@ -1,0 +1,110 @@
+"""Play whole episodes with a run's policy, and save them as arrays and as a video."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ppo_lab.cli.parser import Parser
+from ppo_lab.cli.stored import PLAYING, stored_run
+from ppo_lab.errors import UsageError, explained
+from ppo_lab.runs.files import atomic_write
+from ppo_lab.settings import readers
+from ppo_lab.settings.schema import Setting
+from ppo_lab.utils.imports import require_extra
+
+if TYPE_CHECKING:
+    from ppo_lab.runs.evaluation import Episode, Step
+
+_OWN = (
+    Setting("episodes", readers.whole, 1, "how many"),
+    Setting("out", readers.text, None, "the .npz file; by default a new one in the run's folder"),
+    Setting("video", readers.text, None, "also write this .gif or .mp4"),
+)
+_WRITERS = {".gif": ("imageio",), ".mp4": ("imageio", "imageio_ffmpeg")}
+
+
+def command(argv: Sequence[str], prog: str) -> None:
+    parser = Parser(prog, __doc__)
+    parser.add_argument("run", help="the run's folder")
+    args = parser.read_values(argv, (*_OWN, *PLAYING))
+    unused = (path for index in count() if not (path := Path(args["run"], f"episodes-{index}.npz")).exists())
+    out, video = Path(args["out"] or next(unused)), args["video"] and Path(args["video"])
+    if out.suffix != ".npz" or (video and video.suffix not in _WRITERS):
+        raise UsageError("--out must end in .npz, and --video in .gif or .mp4.")
+    if video:
+        require_extra("video", "--video", *_WRITERS[video.suffix])
+    with stored_run(args, renders=bool(video)) as (model, env, seed):
+        import numpy as np
+
+        from ppo_lab.runs.evaluation import play
+
+        for path in filter(None, (out, video)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with _filming(video, env) if video else nullcontext() as film:
+            tape = _EpisodeRecorder(env, film)
+            episodes = play(model, env, args["episodes"], seed, args["sample"], tape.before, tape.after)
+    with atomic_write(out) as file:
+        np.savez_compressed(file, **tape.arrays(episodes))
+    returns = ", ".join(f"{episode.total:.1f}" for episode in episodes)
+    print(f"Wrote {out}{f' and {video}' if video else ''}. Returns: {returns}")
+
+
+class _EpisodeRecorder:
+    """Collects each episode's steps from `play`'s callbacks, and passes the first environment's frames to the video."""
+
+    def __init__(self, env: Any, film: Any) -> None:
+        from stable_baselines3.common.vec_env import unwrap_vec_normalize
+
+        self._env, self._film, self._normalizer = env, film, unwrap_vec_normalize(env)
+        self._rows: dict[str, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
+
+    def before(self, observations: Any, episodes: Any) -> None:
+        self._keep("observations", observations, episodes)
+        if self._normalizer is not None:
+            self._keep("raw_observations", self._normalizer.old_obs, episodes)
+        if self._film is not None and episodes[0] >= 0:
+            with explained("a picture of the environment"):
+                frame = self._env.get_images()[0]
+            self._film.append_data(frame)
+
+    def after(self, step: Step) -> None:
+        for name, rows in (("actions", step.actions), ("rewards", step.rewards), ("episode", step.episodes)):
+            self._keep(name, rows, step.episodes)
+
+    def arrays(self, episodes: list[Episode]) -> dict[str, Any]:
+        import numpy as np
+
+        steps = {
+            name: np.stack([row for key in sorted(rows) for row in rows[key]]) for name, rows in self._rows.items()
+        }
+        return steps | dict(
+            zip(("returns", "lengths", "ends"), map(np.array, zip(*episodes, strict=True)), strict=True)
+        )
+
+    def _keep(self, name: str, rows: Any, episodes: Any) -> None:
+        if isinstance(rows, (dict, tuple)):
+            for key, part in rows.items() if isinstance(rows, dict) else enumerate(rows):
+                self._keep(f"{name}.{key}", part, episodes)
+            return
+        for episode, row in zip(episodes.tolist(), rows, strict=True):
+            if episode >= 0:
+                self._rows[name][episode].append(row.copy())
+
+
+@contextmanager
+def _filming(path: Path, env: Any) -> Iterator[Any]:
+    import imageio.v2 as imageio
+
+    if env.render_mode != "rgb_array":
+        raise UsageError("This environment draws no pictures, so there can be no --video.")
+    rate = env.unwrapped.metadata.get("render_fps") or 30
+    timing: Any = (
+        {"duration": 1000 / rate, "loop": 0} if path.suffix == ".gif" else {"fps": rate, "macro_block_size": 2}
+    )
+    with imageio.get_writer(path, mode="I", **timing) as writer:
+        yield writer

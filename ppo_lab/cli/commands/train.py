@@ -1,0 +1,67 @@
+"""Train one run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ppo_lab.cli.parser import Parser, take_values
+from ppo_lab.cli.run_spec import RunSpec, make_run_spec
+from ppo_lab.settings.schema import GROUPS, SETTINGS, Setting
+from ppo_lab.variant.loading import VariantSpec, find_variants
+
+
+def command(argv: Sequence[str], prog: str, script: type | None = None) -> None:
+    spec = read_run_spec(argv, prog, script)
+    from ppo_lab.cli.progress import showing_progress
+    from ppo_lab.cli.running import train
+
+    train(spec, showing_progress if spec.settings["progress"] else None)
+
+
+@dataclass(frozen=True)
+class TrainArguments:
+    """A parsed command line that has the flags of `train`. `scale` has them too."""
+
+    given: dict[str, Any]
+    """The text of each flag of `train` that was given."""
+    own: dict[str, Any]
+    """The values of the command's own flags."""
+    variant: VariantSpec
+    options: dict[str, Setting]
+
+    def spec(self, given: dict[str, Any]) -> RunSpec:
+        return make_run_spec(given, self.variant, self.options)
+
+
+def read_run_spec(argv: Sequence[str], prog: str, script: type | None = None) -> RunSpec:
+    args = read_flags(argv, prog, __doc__, script=script)
+    return args.spec(args.given)
+
+
+def read_flags(
+    argv: Sequence[str], prog: str, summary: str | None, own: Sequence[Setting] = (), script: type | None = None
+) -> TrainArguments:
+    """Parse the flags of `train`, the variant's options, and the command's `own` flags.
+
+    `script` is a script's variant.
+    """
+    peek = Parser(prog, add_help=False)
+    peek.add_argument("--variant")
+    variant: VariantSpec = peek.parse_known_args(argv)[0].variant or script or "ppo"
+    only_help = variant == "ppo" and not {"-h", "--help"}.isdisjoint(argv)  # it has no options, so skip importing torch
+    options = {} if only_help else options_for(variant)
+    parser, taken = Parser(prog, summary, usage="%(prog)s --env ID [flags]"), {*SETTINGS, *(flag.name for flag in own)}
+    parser.add_flags("this command", own)
+    parser.add_flags("the variant's options", [flag for name, flag in options.items() if name not in taken])
+    for title, flags in GROUPS.items():
+        parser.add_flags(title, flags)
+    given = parser.read(argv)
+    return TrainArguments(given, take_values(given, own), variant, options)
+
+
+def options_for(variant: VariantSpec) -> dict[str, Setting]:
+    from ppo_lab.cli.option_flags import option_flags
+
+    return option_flags(find_variants(variant))

@@ -1,0 +1,1 @@
+"""Presets: sets of flag values in YAML files of RL Zoo's format."""

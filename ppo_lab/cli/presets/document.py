@@ -1,0 +1,120 @@
+"""Reads a preset's YAML file in any common encoding, with limits on its size and depth."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import yaml
+
+from ppo_lab.errors import UsageError
+
+MAX_BYTES, MAX_DEPTH, MAX_NODES = 2**18, 20, 50_000
+_MERGE = "tag:yaml.org,2002:merge"
+
+
+class Table(dict[Any, Any]):
+    """A YAML mapping that remembers the line of each key, for error messages."""
+
+    lines: dict[Any, int]
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML's safe loader, with a limit on depth, and with numbers read as a Python programmer expects."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MAX_DEPTH:
+            raise _error(f"it nests deeper than the limit of {MAX_DEPTH}", self.peek_event())
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def construct_table(self, node: Any) -> Table:
+        table = Table(self.construct_mapping(node, deep=True))
+        table.lines = {self.construct_object(key): key.start_mark.line + 1 for key, _ in node.value}
+        return table
+
+    def construct_whole(self, node: Any) -> int:
+        """Read an integer as decimal. YAML 1.1 would read 064 as octal, and 1:30 as 90."""
+        if not re.fullmatch(r"[-+]?\d[\d_]*", node.value):
+            raise _error(f"{node.value!r} is not a decimal number", node)
+        return int(node.value.replace("_", ""))
+
+
+_Loader.add_constructor("tag:yaml.org,2002:map", _Loader.construct_table)
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_whole)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?\d+$"), list("-+0123456789"))
+# Read 1e5 as a number. YAML 1.1 requires a dot and a sign, as in 1.0e+5.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
+)
+
+
+def read_document(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read the preset {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"The preset {path} is larger than the limit of {MAX_BYTES // 2**10} KiB.")
+    text = _decoded(data, path).rstrip("\x1a")
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if root is not None:
+            _check(root)
+        return None if root is None else loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        line = 1 if mark is None else mark.line + 1
+        tab = mark is not None and "\t" in "".join(text.splitlines()[mark.line : mark.line + 1])
+        raise UsageError(
+            f"{path}, line {line}: {'a tab; YAML takes only spaces here' if tab else error.problem}."
+        ) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise UsageError(f"{path}, line {line}: a character that is not text.") from None
+    except (ValueError, LookupError, AttributeError, TypeError, OverflowError) as error:  # such as `!!float abc`
+        raise UsageError(f"{path} has a value that does not fit its type: {error}") from None
+
+
+def _decoded(data: bytes, path: Path) -> str:
+    if (match := charset_normalizer.from_bytes(data).best()) is None:
+        raise UsageError(f"The preset {path} is not text in any known encoding. Save it as UTF-8.")
+    if not match.encoding.startswith(("ascii", "utf")):
+        warnings.warn(f"{path} was read as {match.encoding}, which is a guess. Save it as UTF-8.", stacklevel=2)
+    return str(match)
+
+
+def _check(root: yaml.Node) -> None:
+    """Refuse repeated keys, and a document that would be too large or too deep with its aliases expanded."""
+    waiting, count = [(root, 1)], 0
+    while waiting:
+        node, depth = waiting.pop()
+        children = [] if isinstance(node, yaml.ScalarNode) else node.value
+        if isinstance(node, yaml.MappingNode):
+            seen = set()
+            for key, _ in node.value:
+                if not isinstance(key, yaml.ScalarNode):
+                    raise _error("a key must be a name", key)
+                if key.value in seen and key.tag != _MERGE:
+                    raise _error(f"the key {key.value!r} is repeated", key)
+                seen.add(key.value)
+            children = [value for _, value in node.value]
+        count += len(children)
+        if count > MAX_NODES:
+            raise _error(f"with its aliases written out, it has more than the limit of {MAX_NODES:,} values", node)
+        if depth > MAX_DEPTH:
+            raise _error(f"with its aliases written out, it nests deeper than the limit of {MAX_DEPTH}", node)
+        waiting += [(child, depth + 1) for child in children]
+
+
+def _error(problem: str, where: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=where.start_mark)

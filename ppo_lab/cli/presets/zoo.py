@@ -1,0 +1,127 @@
+"""Converts a preset's entry, in RL Zoo's format, to values of flags."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from ppo_lab.cli.presets.document import Table, read_document
+from ppo_lab.errors import UsageError, unknown
+from ppo_lab.settings import schema
+from ppo_lab.settings.readers import name_and_keywords
+from ppo_lab.settings.schema import Setting
+from ppo_lab.utils.imports import load_object
+
+_BUILT_IN = {path.stem: path for path in Path(__file__).parent.glob("*.yml")}
+_ZOO_NAMES = {"n_timesteps": "total_timesteps", "env_wrapper": "wrappers"}
+# A preset may not choose the variant, the seed or an output folder.
+_NOT_ALLOWED = ("variant", "tensorboard_log", "seed")
+_ALLOWED = {
+    flag.name
+    for flag in (*schema.ENVIRONMENT, *schema.LAB, *schema.SB3, *schema.NETWORKS)
+    if flag.name not in _NOT_ALLOWED
+} | {"total_timesteps", "callback"}
+# We call whatever a preset names for these keys. So that a preset cannot run just any function, it must be a subclass.
+_BASES = {
+    "wrappers": "gymnasium:Wrapper",
+    "callback": "stable_baselines3.common.callbacks:BaseCallback",
+    "policy": "stable_baselines3.common.policies:BasePolicy",
+    "extractor": "torch.nn:Module",
+    "rollout_buffer_class": "stable_baselines3.common.buffers:RolloutBuffer",
+}
+
+
+def has_tuned(env: str) -> bool:
+    return _entry_name(read_document(_BUILT_IN["tuned"]), env) is not None
+
+
+def preset_values(
+    preset: str, env: str, options: Mapping[str, Setting], foreign: Collection[str] = ()
+) -> dict[str, Any]:
+    """The preset's values for this environment, checked, in the form that a setting's reader takes."""
+    if preset not in _BUILT_IN and not Path(preset).exists():
+        raise unknown("preset", preset, [*_BUILT_IN, *map(str, Path(preset).parent.glob("*.y*ml"))])
+    path = _BUILT_IN.get(preset, Path(preset))
+    document = read_document(path)
+    if not isinstance(document, Table) or not document:
+        raise UsageError(f"The preset {path} must map environment ids to their settings.")
+    if (name := _entry_name(document, env)) is None:
+        if any(key in {*_ALLOWED, "n_timesteps"} and not isinstance(value, Table) for key, value in document.items()):
+            raise UsageError(f"The settings in {path} must stand, indented, under '{env}:' or 'default:'.")
+        raise unknown(f"entry in the preset {preset}:", env, map(str, document))
+    entry = document[name]
+    if not isinstance(entry, Table):
+        raise UsageError(f"{path}, line {document.lines[name]}: the entry {name} must hold settings, indented.")
+    known = {key: schema.SETTINGS[key] for key in _ALLOWED} | {
+        k: v for k, v in options.items() if k not in schema.SETTINGS
+    }
+    found: dict[str, Any] = {}
+    for key, value in entry.items():
+        try:
+            setting = _ZOO_NAMES.get(key, key)
+            if setting in schema.SETTINGS and setting not in known:
+                raise UsageError(f"{key} is given by the flag {schema.SETTINGS[setting].flag}, not by a preset.")
+            if key in ("vec_env_wrapper", "monitor_kwargs"):
+                raise UsageError(f"RL Zoo's {key} is not supported. Use normalize, frame_stack or env_wrapper.")
+            if setting not in known and setting in foreign:
+                continue
+            if setting not in known:
+                raise unknown("key", key, [*known, *_ZOO_NAMES])
+            if setting in found:
+                raise UsageError(f"{key} repeats the setting {setting}.")
+            found[setting] = _plain(value)
+            _check(known[setting], key, found[setting])
+        except UsageError as error:
+            raise UsageError(f"{path}, line {entry.lines[key]}: {error}") from None
+    return _with_atari_switch(found)
+
+
+def _entry_name(document: Mapping[Any, Any], env: str) -> str | None:
+    name = env.rpartition(":")[2]
+    if found := next((key for key in (env, name) if key in document), None):
+        return found
+    return "atari" if "atari" in document and _is_atari(env) else "default" if "default" in document else None
+
+
+def _is_atari(env: str) -> bool:
+    from ppo_lab.envs.registry import find_spec, is_atari
+
+    try:
+        return is_atari(find_spec(env))
+    except UsageError:  # a server or a cluster may have games that this machine lacks
+        return bool(re.search(r"(^|:)ALE/|(NoFrameskip|Deterministic)-v\d$", env))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list) else value
+
+
+def _check(flag: Setting, key: str, value: Any) -> None:
+    read = flag.read(value, key)
+    schema.check_flags({flag.name: read})
+    if flag.name not in _BASES or read is None:
+        return
+    for named in read if flag.many else [read]:
+        name = name_and_keywords(named)[0]
+        if flag.name == "policy" and name.isidentifier():
+            continue
+        kind = load_object(name) if isinstance(name, str) else name
+        if not isinstance(kind, type) or not issubclass(kind, load_object(_BASES[flag.name])):
+            raise UsageError(
+                f"{key}: calling {name} is not allowed; it is no {_BASES[flag.name].partition(':')[2]} class."
+            )
+
+
+def _with_atari_switch(found: dict[str, Any]) -> dict[str, Any]:
+    """Replace SB3's `AtariWrapper` with `--atari`, which applies the same wrapper and evaluates on raw rewards."""
+    wrappers = schema.SETTINGS["wrappers"].read(found.get("wrappers", []))
+    if not wrappers:
+        return found
+    name, keywords = name_and_keywords(wrappers[0])
+    if name.replace(":", ".") != "stable_baselines3.common.atari_wrappers.AtariWrapper":
+        return found
+    return found | {"atari": keywords or True, "wrappers": wrappers[1:]}

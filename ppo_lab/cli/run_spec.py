@@ -1,0 +1,170 @@
+"""Turns the flags of `train` into a `RunSpec`: the settings of one run, and the folder that it goes to."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from ppo_lab.errors import UsageError
+from ppo_lab.runs.config import digest, is_unused, read_config
+from ppo_lab.runs.sources import VariantCode, sources_of, stored_sources
+from ppo_lab.settings.schema import POLICY_KEYWORDS, REMOTE, RUN_OPTIONS, SETTINGS, Setting, check_flags
+from ppo_lab.variant.loading import VariantSpec, find_variants
+
+# These flags do not change what is trained, so they are in neither a run's default name nor its `request`.
+NOT_IN_RUN_NAME = {"seed", "env_seed", "name", "runs_dir", "progress", "verbose", "tensorboard_log"}
+NOT_IN_RUN_NAME |= {setting.name for setting in (*RUN_OPTIONS, *REMOTE)}
+# The flags of the first release. Their values are always hashed, and a later flag's only where it is not the default.
+# So adding a flag changes no stored hash. Never add to this list.
+_ALWAYS_HASHED = (
+    *("env", "total_timesteps", "callback", "n_envs", "backend", "n_workers", "env_kwargs", "wrappers", "atari"),
+    *("frame_stack", "normalize", "net_arch", "activation", "init", "extractor", "extractor_kwargs", "variant_kwargs"),
+    *("engine", "batch_values", "max_mult", "tail", "micro_batch_size", "precision", "policy", "learning_rate"),
+    *("n_steps", "batch_size", "n_epochs", "gamma", "gae_lambda", "clip_range", "clip_range_vf", "normalize_advantage"),
+    *("ent_coef", "vf_coef", "max_grad_norm", "use_sde", "sde_sample_freq", "rollout_buffer_class"),
+    *("rollout_buffer_kwargs", "target_kl", "policy_kwargs", "device"),
+)
+_LONGEST_NAME = 200
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """One run that the command line has asked for. `train` has one, and a sweep has one for each arm."""
+
+    settings: dict[str, Any]
+    """A value for every flag. The variant's options are in `variant_kwargs`."""
+    name: str
+    given: dict[str, Any]
+    """The text of the flags and of the preset's entry, from which another process can make the same spec."""
+
+    picked_seed: bool = False
+    """Whether we chose the seed, and not the user."""
+
+    @cached_property
+    def sources(self) -> VariantCode:
+        return sources_of(find_variants(self.settings["variant"]))
+
+    @cached_property
+    def request(self) -> str:
+        """A hash that is the same for two commands that ask for the same arm, in this release or a later one."""
+        return self._request_with(self.sources)
+
+    @property
+    def arm_folder(self) -> Path:
+        return Path(self.settings["runs_dir"], safe_name(self.settings["env"]), self.name)
+
+    @property
+    def folder(self) -> Path:
+        return self.arm_folder / f"seed-{self.settings['seed']}"
+
+    def pick(self, flags: Iterable[Setting]) -> dict[str, Any]:
+        """The values of these settings, by name."""
+        return {flag.name: self.settings[flag.name] for flag in flags}
+
+    def with_free_seed(self) -> RunSpec:
+        """A copy with the lowest seed that has no folder yet, so that repeating a command adds a seed to its arm."""
+        seed = next(seed for seed in count() if not os.path.lexists(self.arm_folder / f"seed-{seed}"))
+        return replace(self, settings=self.settings | {"seed": seed}, picked_seed=True)
+
+    def env_seed(self, n_envs: int) -> int:
+        """The seed of the first environment. `n_envs` counts those of all ranks, which get the following seeds.
+
+        SB3 uses the run's seed, so runs with seeds 0 and 1 share all environments but one. If we picked the run's seed,
+        each run gets a range of its own instead.
+        """
+        if self.settings["env_seed"] is not None:
+            return self.settings["env_seed"]
+        return self.settings["seed"] * n_envs if self.picked_seed else self.settings["seed"]
+
+    def is_finished_in(self, folder: Path) -> bool:
+        """Whether the folder holds this run, and the run has ended. Raises if the folder holds a different run."""
+        if is_unused(folder):
+            return False
+        config = read_config(folder)
+        stored, copies = config["settings"], stored_sources(folder, config) or self.sources
+        if (
+            copies.changed_files(self.sources)
+            # The stored hash is of the run's own copies, in which a built-in variant may have other comments.
+            or config["command"].get("request") not in (self.request, self._request_with(copies))
+            or self.settings["env_seed"] not in (None, stored.get("env_seed", stored["seed"]))
+        ):
+            raise UsageError("It holds a run with other settings or another source. Move it, or pass --name.")
+        return config["status"] in ("finished", "stopped")
+
+    def _request_with(self, sources: VariantCode) -> str:
+        from ppo_lab.runs.describe import plain
+
+        args = {name: value for name, value in self.settings.items() if name not in {*NOT_IN_RUN_NAME, "preset"}}
+        hashed = {
+            name: value for name, value in args.items() if name in _ALWAYS_HASHED or value != SETTINGS[name].default
+        }
+        return digest(plain(hashed), list(sources.variants.values()))
+
+
+def make_run_spec(
+    given: Mapping[str, Any], variant: VariantSpec, options: Mapping[str, Setting], foreign: Collection[str] = ()
+) -> RunSpec:
+    """Make a spec from the text of the `given` flags, the preset that they name, and the defaults.
+
+    `options` are the variant's. `foreign` are the options of a sweep's other variants, which a preset may also set.
+    """
+    flags = dict(options) | SETTINGS
+    if "env" not in given:
+        raise UsageError("--env is missing. Name an environment, as in --env CartPole-v1.")
+    given, preset = dict(given), {}
+    if (chosen := SETTINGS["preset"].read(given.get("preset"))) is not None:
+        from ppo_lab.cli.presets.zoo import preset_values
+
+        preset = preset_values(chosen, given["env"], options, foreign)
+        flagged = SETTINGS["policy_kwargs"].read(given.get("policy_kwargs")) or {}
+        preset = {name: value for name, value in preset.items() if POLICY_KEYWORDS.get(name) not in flagged}
+    unflagged, read = ({name: flags[name].read(value) for name, value in each.items()} for each in (preset, given))
+    settings = {name: flag.default for name, flag in SETTINGS.items()} | unflagged | read
+    own: dict[str, Any] = {}
+    for each in (unflagged, read):
+        own |= (each.get("variant_kwargs") or {}) | {
+            name: value for name, value in each.items() if name not in SETTINGS
+        }
+    settings = {name: settings[name] for name in SETTINGS} | {"variant": variant, "variant_kwargs": own or None}
+    check_flags(settings)
+    if (name := settings["name"]) is None:
+        changed = [key for key in sorted(read) if repr(read[key]) != repr(unflagged.get(key)) or key not in unflagged]
+        changed = [key for key in changed if key in unflagged or read[key] != flags[key].default]
+        shown = given | ({"preset": Path(chosen).stem} if chosen else {})
+        words = [
+            _word(key, read[key], shown[key]) for key in changed if key not in {*NOT_IN_RUN_NAME, "env", "variant"}
+        ]
+        words.sort(key=lambda word: not word.startswith("preset="))
+        name = safe_name(",".join(["+".join(found.name for found in find_variants(variant)), *words]))
+    elif not name.strip(". ") or re.search(r"[/\\\x00-\x1f]", name) or len(name.encode(errors="replace")) > 255:
+        raise UsageError(f"--name must be the name of one folder, not {name!r}.")
+    return RunSpec(settings, name, {key: value for key, value in (preset | given).items() if key != "preset"})
+
+
+def _word(name: str, value: Any, text: Any) -> str:
+    """One changed flag as it appears in a run's default name, such as "max_mult=2"."""
+    if isinstance(value, bool):
+        return name if value else f"no_{name}"
+    if isinstance(value, (int, float)):
+        return f"{name}={value:.12g}"
+    full = "+".join(map(str, text)) if isinstance(text, list) else str(text)
+    short = re.sub(r"[^\w.+=-]+", "-", re.sub(r"dict\(|[\s'\"]", "", full)).strip("-")
+    nested = isinstance(value, (dict, list)) and full.count("[") + full.count("{") + full.count("(") > 2
+    return f"{name}={short}" + (f"-{_digest(full)}" if nested else "")  # brackets that were dropped may matter
+
+
+def safe_name(name: str) -> str:
+    """Make a name into a single path component that is short enough for any file system."""
+    name = re.sub(r"[^\w.+=,-]", "-", name).strip(".") or "-"
+    return name if len(name.encode()) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 7]}-{_digest(name)}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:6]

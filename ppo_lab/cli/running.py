@@ -1,0 +1,135 @@
+"""Trains a new run or resumes a stored one, and prints its progress and its result."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ppo_lab.algorithm import PPO
+from ppo_lab.cli.building import build_callbacks, checked_model
+from ppo_lab.cli.presets.zoo import has_tuned
+from ppo_lab.cli.progress import recent_return
+from ppo_lab.cli.run_spec import RunSpec
+from ppo_lab.distributed import ranks
+from ppo_lab.errors import Diverged, UsageError
+from ppo_lab.runs.checkpoints import checkpoints_of
+from ppo_lab.runs.config import read_config, require_unused
+from ppo_lab.runs.describe import plain
+from ppo_lab.runs.resuming import continue_training, reopen
+from ppo_lab.settings import schema
+from ppo_lab.trainer import announce_engines, trainer_of
+
+Display = Callable[[PPO, int], AbstractContextManager[None]]
+
+
+def train(spec: RunSpec, display: Display | None) -> None:
+    with ExitStack() as stack:
+        if spec.settings["seed"] is None:
+            claimed = stack.enter_context(_claimed_seed(spec)) if ranks().rank == 0 else None
+            spec = replace(spec, settings=spec.settings | {"seed": ranks().gather(claimed)[0]}, picked_seed=True)
+        if ranks().rank == 0:
+            require_unused(spec.folder)
+        callbacks, total = build_callbacks(spec.settings["callback"]), spec.settings["total_timesteps"]
+        model = stack.enter_context(checked_model(spec))
+        if ranks().rank == 0 and spec.settings["preset"] is None and has_tuned(spec.settings["env"]):
+            print("Settings without a flag are SB3's defaults. This environment has --preset tuned.")
+        with _reported(model, spec.folder, total, display):
+            model.learn(total, callbacks or None, run_dir=spec.folder, **spec.pick(schema.RUN_OPTIONS))
+
+
+def resume(
+    folder: Path,
+    display: Display | None,
+    total_timesteps: int | None = None,
+    variant: str | None = None,
+    allow_changed_variant: bool = False,
+    device: str | None = None,
+    callback: Sequence[Any] | None = None,
+    **remote: Any,
+) -> None:
+    """The arguments are the flags of `ppo-lab resume`. In `remote`, a flag that was not given is None."""
+    servers = schema.remote_keywords({name: value for name, value in remote.items() if value is not None})
+    config = read_config(folder)
+    total = config["settings"]["total_timesteps"] if total_timesteps is None else total_timesteps
+    if config["status"] == "finished" and total == config["settings"]["total_timesteps"]:
+        print(f"{folder} has finished. To extend it, pass a larger --total-timesteps.")
+        return
+    with reopen(PPO, folder, None, total, variant, allow_changed_variant, device, servers) as (model, recorder):
+        assert model.env is not None
+        named = config["command"].get("callback") if callback is None else callback
+        if callback is not None:
+            stored = recorder.folder.config
+            stored["command"]["callback"] = stored["settings"]["callback"] = plain(callback)
+        with closing(model.env):
+            callbacks = None if named is None else build_callbacks(schema.SETTINGS["callback"].read(named))
+            with _reported(model, folder, total, display):
+                continue_training(model, recorder, callbacks)
+
+
+@contextmanager
+def _claimed_seed(spec: RunSpec) -> Iterator[int]:
+    """Yield a free seed. It is claimed by making its folder, so a command started at the same moment gets another.
+
+    If no run starts in the folder, it is removed again, with the folders that were made above it.
+    """
+    made = [folder for folder in (spec.arm_folder, *spec.arm_folder.parents) if not folder.exists()]
+    while True:
+        free = spec.with_free_seed()
+        try:
+            free.folder.mkdir(parents=True)
+            break
+        except OSError as error:
+            if not os.path.lexists(free.folder):
+                raise UsageError(f"Cannot make the run folder {free.folder}: {error.strerror}.") from error
+    try:
+        yield free.settings["seed"]
+    finally:
+        with suppress(OSError):  # it is not empty
+            for each in (free.folder, *made):
+                each.rmdir()
+
+
+@contextmanager
+def _reported(model: PPO, folder: Path, total: int, display: Display | None) -> Iterator[None]:
+    """A context around training that prints its start, its progress and its end. Only rank 0 prints."""
+    announce_engines(model, print if ranks().rank == 0 else lambda line: None)
+    if ranks().rank > 0:
+        yield
+        return
+    trainer, start, first = trainer_of(model), time.perf_counter(), model.num_timesteps
+    print(f"Writing {folder}" + (f", from step {first:,}" if first else ""), flush=True)
+
+    def folder_now() -> Path | None:
+        """None if this process never began the run. Otherwise the folder may have been renamed since."""
+        if trainer.recorder is None or not trainer.recorder.folder.config:
+            return None
+        return folder if (path := trainer.recorder.folder.path) == folder.absolute() else path
+
+    try:
+        with nullcontext() if display is None else display(model, total):
+            yield
+    except Diverged:  # resuming would only diverge again
+        raise
+    except BaseException:
+        if (now := folder_now()) is not None and (now / "config.json").exists() and checkpoints_of(now):
+            launcher = "ppo-lab" if ranks().size == 1 else f"torchrun --nproc-per-node {ranks().size} -m ppo_lab"
+            print(f"To resume: {launcher} resume {shlex.quote(str(now))}", file=sys.stderr)
+        raise
+    assert trainer.recorder is not None
+    if folder_now() != folder:
+        print(f"The run is saved in {folder_now()}")
+    seconds, steps, result = (
+        time.perf_counter() - start,
+        model.num_timesteps,
+        trainer.recorder.folder.config["evaluation"],
+    )
+    final = f", evaluation {result['return']:.1f}" if "return" in result else ""
+    rate = (steps - first) / seconds
+    print(f"Done: {steps:,} steps in {seconds:.1f} s, {rate:,.0f} steps/s, {recent_return(model)}{final}")

@@ -1,1 +1,0 @@
-"""The shared types, variants, and the maths as pure functions."""

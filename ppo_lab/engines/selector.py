@@ -1,0 +1,264 @@
+"""Picks the engine for each stage, and picks again when the policy or a setting changes."""
+
+from __future__ import annotations
+
+import logging
+import pkgutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import Tensor
+
+from ppo_lab.engines.change_detector import PolicyChangeDetector
+from ppo_lab.engines.critic_probe import why_values_cannot_be_deferred
+from ppo_lab.engines.table import ENGINES, candidates
+from ppo_lab.errors import NeedsRealData, UnsupportedError, UsageError, describe
+from ppo_lab.interfaces import STAGES, ActOutput, Engine, EngineContext, PhaseInputs, UpdateStep
+from ppo_lab.policy.actor_critic import ActorCritic
+from ppo_lab.settings.rules import max_steps
+from ppo_lab.settings.schema import check_own_settings
+from ppo_lab.utils.trees import Tree
+from ppo_lab.variant.batch import Rollout
+from ppo_lab.variant.combined import CombinedVariant
+
+if TYPE_CHECKING:
+    from ppo_lab.algorithm import PPO
+    from ppo_lab.rollout.device_step import DeviceRolloutStep
+
+TrialInputs = Callable[["PPO", ActorCritic], Sequence[PhaseInputs]]
+log = logging.getLogger("ppo_lab")
+
+
+class _Request(NamedTuple):
+    """The model's attributes on which the choice depends."""
+
+    policy: ActorCriticPolicy
+    engine: str
+    batch_values: bool
+    micro_batch_size: int | None
+    precision: str
+    n_envs: int
+    max_steps: int
+    rollout_bytes: int
+
+    @classmethod
+    def of(cls, model: PPO) -> _Request:
+        check_own_settings(model)
+        steps = max_steps(model.n_steps, model.max_mult)
+        size = model.rollout_buffer.stored_bytes(steps)  # type: ignore[attr-defined]
+        settings = (model.engine, bool(model.batch_values), model.micro_batch_size, model.precision)
+        return cls(model.policy, *settings, model.n_envs, steps, size)
+
+
+class EngineSelector:
+    """Owns a model's engines, and forwards each call to the engine of its stage.
+
+    Under `engine="auto"`, a stage that an engine refuses goes to the next in `table.ENGINES`. Under a named engine,
+    the user gets an error. Call `select` before anything else.
+    """
+
+    networks: ActorCritic
+    context: EngineContext
+    reasons: dict[str, str]
+    """Why a stage runs on a slower engine. Under "batch_values", why values cannot be computed after collection."""
+
+    def __init__(self, variant: CombinedVariant, trial_inputs: TrialInputs, device_note: str) -> None:
+        """`trial_inputs` makes an update's inputs from made-up samples, for the engines to try."""
+        self._variant = variant
+        self._make_trial_inputs = trial_inputs
+        self._device_note = device_note
+        self._detector: PolicyChangeDetector | None = None  # None until a choice has succeeded
+        self._why_never_defer: str | None = None
+        self._real_observations: Tree = None
+        self._announced: set[str] = set()
+
+    @property
+    def names(self) -> dict[str, str]:
+        """The name of each stage's engine."""
+        return {stage: names[0] for stage, names in self._candidates.items()}
+
+    @property
+    def storage_device(self) -> torch.device | None:
+        """The device on which the update's engine needs a copy of the rollout, if it needs one."""
+        return self.networks.device if self._by_stage["update"].needs_device_storage else None
+
+    def networks_of(self, policy: ActorCriticPolicy) -> ActorCritic:
+        """The engines' `ActorCritic`, or a new one if no engines have been chosen for this policy."""
+        return self.networks if self._detector and self.networks.policy is policy else ActorCritic(policy)
+
+    def announce(self, say: Callable[[str], None] | None = None) -> None:
+        """Say which engines run: once, and again for each new reason to use a slower one. By default it is logged."""
+        if news := {"", *self.reasons.values()} - self._announced:
+            self._announced |= news
+            stages = ", ".join(f"{stage}={name}" for stage, name in self.names.items())
+            why = self._reason_text() or ("the fastest that fit" if self.context.automatic else "as asked")
+            line = f"Engines on {self.networks.device}: {stages} ({why}{self._device_note})"
+            (say or (log.warning if any(news) else log.info))(line)
+
+    def select(self, model: PPO) -> None:
+        """Choose the engines, unless the policy and the settings are those of the last choice."""
+        if self._detector is None or _Request.of(model) != self._request or self._detector.changed():
+            self._choose(model)
+
+    def start_rollout(self, model: PPO) -> None:
+        self.select(model)
+        self.announce()
+        if self.networks.policy.training and self.context.defers_values and not self.networks.only_builtin_layers:
+            self.stop_deferring(model, "a callback collects with the policy in training mode")
+        for engine in dict.fromkeys(self._by_stage.values()):
+            engine.start_rollout()
+
+    def after_callback(self, model: PPO) -> bool:
+        """A quicker `select` for use after each step. Returns whether the policy had changed."""
+        unaffected = self.networks.custom_reason or (
+            self._by_stage["act"].follows_policy and not self.context.defers_values
+        )
+        if model.policy is self._request.policy and self._detector and (unaffected or not self._detector.changed()):
+            return False
+        self._choose(model)
+        self.announce()
+        return True
+
+    def start_update(self, model: PPO, observe: Callable[[], Tree]) -> None:
+        """`observe` returns a few of the rollout's observations.
+
+        The first time, a user's networks are tried again on those. Made-up observations may have made them fail, or
+        may have missed a branch that real ones take.
+        """
+        self.select(model)
+        networks = self.networks
+        if networks.needs_real_observations:
+            self._real_observations = observe()
+            self._choose(model)
+        elif self._real_observations is None and self.context.defers_values and not networks.only_builtin_layers:
+            self._real_observations = observe()
+            probed = ActorCritic(networks.policy, networks.bf16, self.context.automatic, self._real_observations)
+            if (reason := why_values_cannot_be_deferred(probed)) is not None:
+                self.stop_deferring(model, reason)
+        self.announce()
+
+    def stop_deferring(self, model: PPO, reason: str) -> None:
+        """Compute values while acting, as SB3 does, for the rest of this model's life."""
+        self._why_never_defer = reason
+        self._choose(model)
+        self.announce()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Enter `Engine.running` of every engine in use."""
+        with ExitStack() as stack:
+            for engine in dict.fromkeys(self._by_stage.values()):
+                stack.enter_context(engine.running())
+            yield
+
+    def act(self, observations: Tree) -> ActOutput:
+        try:  # this is `_call` written out, since it runs at every step
+            return self._by_stage["act"].act(observations)
+        except UnsupportedError as reason:
+            self._refuse("act", reason)
+        self.announce()
+        return self.act(observations)
+
+    def check_rollout_step(self, device_step: DeviceRolloutStep) -> None:
+        try:
+            self._by_stage["act"].check_rollout_step(device_step)
+        except UnsupportedError as reason:
+            self._refuse("act", reason)
+
+    def rollout_step(self, device_step: DeviceRolloutStep) -> None:
+        self._call("act", lambda engine: engine.rollout_step(device_step))
+
+    def values(self, observations: Tree) -> Tensor:
+        return self._call("values", lambda engine: engine.values(observations))
+
+    def advantages(self, rollout: Rollout) -> Tensor:
+        return self._call("values", lambda engine: engine.advantages(rollout))
+
+    def update_step(self, inputs: PhaseInputs) -> UpdateStep:
+        return self._call("update", lambda engine: engine.update_step(inputs))
+
+    def _call(self, stage: str, call: Callable[[Engine], Any]) -> Any:
+        try:
+            return call(self._by_stage[stage])
+        except UnsupportedError as reason:
+            self._refuse(stage, reason)
+        self.announce()
+        return self._call(stage, call)
+
+    def _choose(self, model: PPO) -> None:
+        self._detector, self.reasons = None, {}
+        request = self._request = _Request.of(model)
+        automatic = request.engine == "auto"
+        networks = ActorCritic(request.policy, request.precision == "bf16", automatic, self._real_observations)
+        self.networks, defers = networks, request.batch_values and self._can_defer_values(networks)
+        self.context = EngineContext(
+            networks,
+            self._variant,
+            automatic,
+            request.n_envs,
+            request.max_steps,
+            request.rollout_bytes,
+            request.micro_batch_size,
+            chunk_size=min(networks.chunk_size, request.micro_batch_size or networks.chunk_size),
+            defers_values=defers,
+            values_with_acting=not defers or networks.shares_weights,  # later, a shared trunk would run a second time
+        )
+        self._trial_inputs: Sequence[PhaseInputs] = []
+        with suppress(NeedsRealData):
+            self._trial_inputs = self._make_trial_inputs(model, networks)
+        self._candidates = {stage: candidates(request.engine, networks.device.type) for stage in STAGES}
+        self._engines: dict[str, Engine] = {}
+        self._by_stage: dict[str, Engine] = {}
+        for stage in STAGES:
+            self._try_first_candidate(stage)
+        self._detector = PolicyChangeDetector(request.policy)
+        for engine in self._engines.values():  # another thread may have moved a storage before the detector was made
+            engine.start_rollout()
+
+    def _can_defer_values(self, networks: ActorCritic) -> bool:
+        if networks.custom_reason:
+            return False
+        try:
+            obstacle = self._why_never_defer or why_values_cannot_be_deferred(networks)
+        except NeedsRealData:
+            networks.needs_real_observations = True
+            return False
+        if obstacle is not None:
+            self.reasons["batch_values"] = obstacle
+        return obstacle is None
+
+    def _try_first_candidate(self, stage: str) -> None:
+        name = self._candidates[stage][0]
+        try:
+            if name not in self._engines:
+                self._engines[name] = pkgutil.resolve_name(ENGINES[name].path)(self.context)
+            self._by_stage[stage] = self._engines[name]
+            self._engines[name].check(stage, self._trial_inputs)
+        except UnsupportedError as reason:
+            self._refuse(stage, reason)
+        except NeedsRealData:
+            pass  # the engine tries its functions again on real data, before it uses them
+        except UsageError:
+            raise
+        except Exception as error:
+            self._refuse(stage, UnsupportedError(f"setting up the engine failed with {describe(error)}"))
+
+    def _refuse(self, stage: str, reason: UnsupportedError) -> None:
+        """Hand a stage to its next engine, or raise if there is none."""
+        name, *others = self._candidates[stage]
+        if not others:
+            raise UsageError(f"The engine {name} cannot run the stage {stage!r}: {reason}.") from reason.__cause__
+        for affected in (stage, "values") if stage == "act" and self.context.values_with_acting else (stage,):
+            if self._candidates[affected][0] == name:
+                del self._candidates[affected][0]
+                self.reasons[affected] = str(reason)
+                self._try_first_candidate(affected)
+
+    def _reason_text(self) -> str:
+        stages: dict[str, list[str]] = {}
+        for stage, reason in self.reasons.items():
+            stages.setdefault(reason, []).append("values come with acting" if stage == "batch_values" else stage)
+        return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in stages.items())

@@ -1,0 +1,134 @@
+"""The `VecEnv` of the `workers` backend."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from stable_baselines3.common.preprocessing import check_for_nested_spaces
+from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+from ppo_lab.envs.arrays import copy_out, infos_from, layout
+from ppo_lab.envs.factory import Env, is_sb3_monitor
+from ppo_lab.envs.multiprocess.pool import WorkerPool
+from ppo_lab.envs.multiprocess.transport import CALL, PARTIAL_STEP, STEP, SharedArrays
+from ppo_lab.envs.registry import pickled_registry
+from ppo_lab.errors import UsageError, WorkerError, describe
+from ppo_lab.utils.cgroups import usable_cores
+
+
+class WorkersVecEnv(VecEnv):
+    """Steps environments in worker processes, several in each. `factory` makes environment number i there."""
+
+    def __init__(self, factory: Callable[[int], Env], n_envs: int, n_workers: int | None = None) -> None:
+        if os.name != "posix":
+            raise UsageError("The workers backend needs Linux or macOS. Use backend='sync'.")
+        try:
+            pickled = cloudpickle.dumps(factory)
+        except Exception as error:
+            raise UsageError(f"The environment cannot be sent to a worker: {describe(error)}") from error
+        self.num_envs = n_envs
+        self._pool = WorkerPool(n_envs, min(n_workers or usable_cores(), n_envs))
+        try:
+            # An id travels as its spec. A factory may ask the registry for anything.
+            registry = {} if isinstance(getattr(factory, "source", None), EnvSpec) else pickled_registry()
+            made = self._call("make", None, pickled, registry, fatal=True)
+            observation_space, action_space, metadata = made[0]
+            _check_spaces([spaces[0] for spaces in made])
+            self._shared = SharedArrays(self._pool.memory, n_envs, observation_space, action_space)
+            self._pool.busy = self._shared.busy
+            self._call("share", None, n_envs, fatal=True)
+            super().__init__(n_envs, observation_space, action_space)
+        except BaseException:
+            self._pool.close()
+            raise
+        self.metadata = metadata
+
+    def reset(self) -> VecEnvObs:
+        self.reset_infos = self._call("reset", None, self._seeds, self._options, fatal=True)
+        self._reset_seeds()
+        self._reset_options()
+        return copy_out(self._shared.observations, self.observation_space)
+
+    def step_async(self, actions: Any, mask: np.ndarray | None = None) -> None:
+        pool = self._pool
+        pool.discard_replies()
+        shared = self._shared
+        if mask is not None:
+            shared.mask[:], shared.rewards[:], shared.dones[:] = mask, 0, False
+        fits = isinstance(actions, np.ndarray) and actions.shape == shared.action_shape
+        if fits and actions.dtype.kind in "biuf" and actions.itemsize <= 8:
+            shared.actions(actions.dtype.char)[...] = actions
+            message = (STEP if mask is None else PARTIAL_STEP) + actions.dtype.char.encode()
+        else:
+            message = CALL + cloudpickle.dumps(("step", (actions, mask is not None)))
+        for worker in pool.workers:
+            if mask is None or mask[worker.envs].any():
+                pool.send(worker, message)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        try:
+            events = [event for reply in self._pool.gather(fatal=True).values() for event in reply or ()]
+        except WorkerError:
+            self._release()
+            raise
+        shared = self._shared
+        observations = copy_out(shared.observations, self.observation_space)
+        return observations, shared.rewards.copy(), shared.dones.copy(), infos_from(events, self.reset_infos)
+
+    def close(self) -> None:
+        pool = self._pool
+        try:
+            if pool.close.alive and not any(worker.reply_pending for worker in pool.workers):
+                self._call("close", None)  # however long it takes: an environment may be flushing a video
+        finally:
+            pool.close()
+            self._release()
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        if self.render_mode == "rgb_array":
+            return self.env_method("render")
+        warnings.warn(f"Images need the render mode rgb_array, not {self.render_mode}.", stacklevel=2)
+        return [None] * self.num_envs
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._call("has_attr", None, attr_name))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        return self._call("get_attr", indices, attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._call("set_attr", indices, attr_name, value)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        return self._call("env_method", indices, method_name, method_args, method_kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        return self._call("is_wrapped", indices, None if is_sb3_monitor(wrapper_class) else wrapper_class)
+
+    def _call(self, name: str, indices: VecEnvIndices, *args: Any, fatal: bool = False) -> list[Any]:
+        wanted = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)
+        return self._pool.call(name, [range(self.num_envs)[index] for index in wanted], *args, fatal=fatal)
+
+    def _release(self) -> None:
+        """Drop our arrays on the shared memory, which unmaps it."""
+        self._pool.busy = self._pool.busy.copy()
+        vars(self).pop("_shared", None)
+
+
+def _check_spaces(spaces: list[gymnasium.Space[Any]]) -> None:
+    check_for_nested_spaces(spaces[0])
+    shapes = [{key: part.shape for key, part in layout(space).items()} for space in spaces]
+    if None in shapes[0].values():
+        raise UsageError(f"Observations must have a fixed shape, and {spaces[0]} has none.")
+    for index, shape in enumerate(shapes):
+        if shape != shapes[0]:
+            raise UsageError(f"Environment {index} observes {spaces[index]}, and environment 0 {spaces[0]}.")

@@ -1,0 +1,81 @@
+"""What a rollout stores for each step, and the flat form in which the update reads it.
+
+The buffers and the engines go by the table in `step_fields`, so they need no change for a new field.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_action_dim
+from torch import Tensor
+
+from ppo_lab.utils.trees import Tree
+
+
+class Field(NamedTuple):
+    """One array of the rollout buffer, of shape (steps, n_envs, *shape)."""
+
+    shape: tuple[int, ...] = ()
+    dtype: str = "float32"
+    from_policy: bool = False
+    """Whether `ActorCritic.act` returns it."""
+    in_update: bool = True
+    """Whether minibatches have it."""
+
+
+def step_fields(action_space: spaces.Space[Any]) -> dict[str, Field]:
+    """The buffer's fields by name, apart from "observations", whose layout follows the observations themselves."""
+    return {
+        "actions": Field((get_action_dim(action_space),), from_policy=True),
+        "log_probs": Field(from_policy=True),
+        "values": Field(from_policy=True),
+        "rewards": Field(in_update=False),
+        "episode_starts": Field(in_update=False),
+        "valid": Field(dtype="bool", in_update=False),
+        "advantages": Field(),
+        "returns": Field(),
+    }
+
+
+@dataclass(frozen=True)
+class FlatRollout:
+    """A finished rollout as the update reads it. The buffer makes it, and an `UpdateStep` gathers minibatches from it.
+
+    A sample is one step of one environment, and has the index `step * n_envs + env`.
+    """
+
+    fields: Mapping[str, Tree]
+    """"observations" and each field that is `in_update`, as tensors of shape (samples, ...)."""
+    indices: Any
+    """The samples to train on: an array in SB3's order, environment by environment, or a tensor on the device."""
+    capacity: int
+    """The most samples that a rollout can have."""
+    ragged: bool
+    """Whether the number of samples to train on varies from one update to the next."""
+    min_epoch_size: int = 0
+    """Epochs are padded to this many samples, so that all ranks take the same number of gradient steps."""
+
+    def minibatches(self, batch_size: int) -> tuple[int, int]:
+        """The size of a full minibatch, and of an epoch.
+
+        A ragged rollout's epoch is padded to whole minibatches, so that a captured graph needs only one shape.
+        """
+        count = max(len(self.indices), self.min_epoch_size)
+        size = min(batch_size, self.capacity if self.ragged else count)
+        return size, -(-count // size) * size if self.ragged else count
+
+    def shuffled(self, total: int) -> Any:
+        """`total` sample indices for one epoch. On the host, the permutation is the one that SB3 would draw."""
+        count = len(self.indices)
+        on_device = isinstance(self.indices, Tensor)
+        order = torch.randperm(count, device=self.indices.device) if on_device else np.random.permutation(count)
+        return cycled(self.indices[order], total)
+
+
+def cycled(indices: Any, total: int) -> Any:
+    """The first `total` indices, starting over if there are too few."""
+    return indices if total == len(indices) else indices[np.arange(total) % len(indices)]

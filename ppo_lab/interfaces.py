@@ -1,0 +1,141 @@
+"""What collection and the update ask of an engine.
+
+An engine runs the networks in one particular way, such as plain torch, compiled kernels or CUDA graphs. Its work has
+three stages, and each stage may go to another engine: "act", "values" (with the advantages) and "update".
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ppo_lab.fields import FlatRollout
+from ppo_lab.policy.actor_critic import ActorCritic
+from ppo_lab.utils.trees import Tree
+from ppo_lab.variant.batch import Coefficients, Rollout
+from ppo_lab.variant.combined import CombinedVariant
+from ppo_lab.variant.phase import Phase
+
+if TYPE_CHECKING:
+    from ppo_lab.rollout.device_step import DeviceRolloutStep
+
+STAGES = ("act", "values", "update")
+# A minibatch's statistics are a vector that starts with these. What a variant logs follows them.
+STATS = ("policy_gradient_loss", "value_loss", "entropy_loss", "approx_kl", "clip_fraction", "loss")
+POLICY_LOSS, VALUE_LOSS, ENTROPY_LOSS, KL, CLIP_FRACTION, LOSS = range(len(STATS))
+STAT_OF_TERM = {"surrogate": POLICY_LOSS, "value": VALUE_LOSS, "entropy": ENTROPY_LOSS}
+
+ActOutput = dict[str, Any]
+"""One step's fields that are `from_policy`, as new (n_envs, ...) arrays that the caller may keep and change.
+
+"values" is absent if they are computed later. An engine may add "observations": its copy of them on the device, which
+is valid until the next call, and spares the buffer a second upload.
+"""
+
+
+@dataclass(frozen=True)
+class EngineContext:
+    """Everything that an engine is built from. `EngineSelector` builds new engines when any of it changes."""
+
+    networks: ActorCritic
+    variant: CombinedVariant
+    automatic: bool
+    """Whether the user asked for `engine="auto"`, so that another engine takes over a stage that this one refuses."""
+    n_envs: int
+    max_steps: int
+    rollout_bytes: int
+    micro_batch_size: int | None
+    chunk_size: int
+    """The most observations that `Engine.values` is given at once."""
+    defers_values: bool
+    """Whether the critic gives an observation the same value at a later time, and in any batch."""
+    values_with_acting: bool
+    """Whether acting must also return the values."""
+
+
+@dataclass(frozen=True, eq=False)
+class PhaseInputs:
+    """What an engine needs to run one phase of one update."""
+
+    phase: Phase
+    optimizers: tuple[Optimizer, ...]
+    samples: FlatRollout
+    coefficients: Coefficients[float]
+
+
+class UpdateStep(Protocol):
+    """An engine's gradient step for one phase. The minibatch loop calls `gradient` and then `apply`, over and over."""
+
+    names: list[str]
+    """The name of each entry in the statistics. The list grows when a variant logs a new name."""
+
+    def order(self, indices: Any) -> Any:
+        """Convert an epoch's sample indices to the type whose slices `gradient` takes."""
+
+    def gradient(self, indices: Any) -> Any:
+        """Compute a minibatch's gradient. Returns its statistics as a vector, without waiting for the device."""
+
+    def grads(self) -> list[Tensor]:
+        """That gradient. Data-parallel training averages it in place."""
+
+    def apply(self) -> None:
+        """Clip that gradient and step the optimizers."""
+
+    def finish(self) -> None:
+        """Called after the last step. Other code may read the weights and the optimizers' state only after this."""
+
+
+class Engine(ABC):
+    """The base class of the engines in `engines/table.py`. Only `EngineSelector` calls them.
+
+    The constructor or any method may raise `UnsupportedError`, which hands the stage to the next engine.
+    """
+
+    follows_policy = False
+    """Whether it calls the policy's own modules every time, so that a change to them takes effect unnoticed."""
+    needs_device_storage = False
+    """Whether its update needs the rollout on the device, at addresses that stay the same."""
+
+    def __init__(self, context: EngineContext) -> None:
+        self.context = context
+        self.networks = context.networks
+
+    @abstractmethod
+    def check(self, stage: str, trial_inputs: Sequence[PhaseInputs]) -> None:
+        """Raise `UnsupportedError` if this engine cannot run the stage. `trial_inputs` hold made-up samples."""
+
+    def check_rollout_step(self, device_step: DeviceRolloutStep) -> None:  # noqa: B027
+        """Raise `UnsupportedError` if `rollout_step` cannot run with these tensor environments."""
+
+    def start_rollout(self) -> None:  # noqa: B027
+        """Called before each rollout, to notice what has changed since the last."""
+
+    def running(self) -> AbstractContextManager[None]:
+        """A context around each stage, for settings of the whole process."""
+        return nullcontext()
+
+    @abstractmethod
+    def act(self, observations: Tree) -> ActOutput:
+        """Sample actions for (n_envs, ...) NumPy observations."""
+
+    @abstractmethod
+    def rollout_step(self, device_step: DeviceRolloutStep) -> None:
+        """Act on `device_step.observations`, and pass the result to `device_step.advance`."""
+
+    @abstractmethod
+    def values(self, observations: Tree) -> Tensor:
+        """(n,) values of observations that are given as tensors."""
+
+    @abstractmethod
+    def advantages(self, rollout: Rollout) -> Tensor:
+        """(steps, n_envs) generalized advantage estimates, on the rollout's device."""
+
+    @abstractmethod
+    def update_step(self, inputs: PhaseInputs) -> UpdateStep:
+        """The gradient step for these inputs. An engine may return the same object for a phase in every update."""

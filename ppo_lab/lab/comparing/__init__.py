@@ -1,1 +1,0 @@
-"""Comparing runs. Imports neither torch nor SB3."""

@@ -1,1 +1,0 @@
-"""Presets, in RL Zoo's format."""

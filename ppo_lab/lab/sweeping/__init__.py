@@ -1,1 +1,0 @@
-"""Running the jobs of a sweep, here or on a cluster."""

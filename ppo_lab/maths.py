@@ -1,0 +1,75 @@
+"""PPO's equations as pure functions. Where the exact bytes depend on the order of operators, it is SB3's."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip_range: Tensor) -> Tensor:
+    """min(r A, clip(r, 1 - c, 1 + c) A), per sample."""
+    return torch.min(advantage * ratio, advantage * ratio.clamp(1 - clip_range, 1 + clip_range))
+
+
+def value_error(values: Tensor, old_values: Tensor, returns: Tensor, clip_range: Tensor | None) -> Tensor:
+    """mean((R - V)^2). With `clip_range`, V is first clamped to within that distance of its value at collection."""
+    if clip_range is not None:
+        values = old_values + (values - old_values).clamp(-clip_range, clip_range)
+    return torch.nn.functional.mse_loss(returns, values)
+
+
+def standardize(advantage: Tensor) -> Tensor:
+    """(A - mean) / (std + 1e-8). A single sample has no deviation, and is returned as it is."""
+    return (advantage - advantage.mean()) / (advantage.std() + 1e-8) if len(advantage) > 1 else advantage
+
+
+def approx_kl(log_ratio: Tensor) -> Tensor:
+    """mean(r - 1 - log r), an unbiased estimate of KL(old || new)."""
+    return (log_ratio.exp() - 1 - log_ratio).mean()
+
+
+def clip_gradients(grads: Sequence[Tensor], max_norm: Tensor) -> None:
+    """g *= min(1, max_norm / (|g| + 1e-6)). Torch's own reads `max_norm` on the host, which a graph would freeze."""
+    if grads:
+        scale = (torch.nn.utils.get_total_norm(grads) + 1e-6).reciprocal()
+        torch._foreach_mul_(list(grads), (scale * max_norm.to(scale.dtype)).clamp(max=1.0))
+
+
+def gae_by_steps(
+    rewards: np.ndarray, values: np.ndarray, next_values: np.ndarray, dones: np.ndarray, gamma: float, gae_lambda: float
+) -> np.ndarray:
+    """A[t] = delta[t] + gamma lambda (1 - done[t]) A[t + 1], delta[t] = r[t] + gamma (1 - done[t]) V[t + 1] - V[t].
+
+    This is generalized advantage estimation (GAE). All arrays have shape (steps, n_envs).
+    """
+    running = 1.0 - dones.astype(np.float32)
+    advantages = rewards + gamma * next_values * running - values
+    decay = gamma * gae_lambda * running
+    for step in range(len(rewards) - 2, -1, -1):
+        advantages[step] += decay[step] * advantages[step + 1]
+    return advantages.astype(np.float32, copy=False)
+
+
+def discounted_sums(terms: Tensor, decay: Tensor) -> Tensor:
+    """S[t] = terms[t] + decay[t] S[t + 1], in log2(steps) rounds. Each round doubles the number of steps summed."""
+    terms, decay = terms.clone(), decay.clone()
+    span = 1
+    while span < len(terms):
+        terms[:-span] += decay[:-span] * terms[span:]
+        decay[:-span] = decay[:-span] * decay[span:]
+        span *= 2
+    return terms
+
+
+def gae(
+    rewards: Tensor,
+    values: Tensor,
+    next_values: Tensor,
+    dones: Tensor,
+    gamma: Tensor | float,
+    gae_lambda: Tensor | float,
+) -> Tensor:
+    """The same as `gae_by_steps`, for tensors and without a loop over the steps, which suits a GPU."""
+    discount = gamma * (~dones).to(rewards.dtype)
+    return discounted_sums(rewards + discount * next_values - values, gae_lambda * discount)

@@ -1,0 +1,237 @@
+"""Runs an SB3 policy as an actor and a critic, each of which can be called without the other."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import get_obs_shape, is_image_space, preprocess_obs
+from torch import Tensor, nn
+
+from ppo_lab.errors import NeedsRealData
+from ppo_lab.policy import inspection
+from ppo_lab.utils.snapshots import Snapshot, WeightsCopy
+from ppo_lab.utils.trees import Tree, leaves, length, space_tree, tree_map
+
+# Batched values are computed in chunks whose widest layer has about this many numbers: 16 MiB of floats.
+_CHUNK_NUMBERS = 2**22
+_MAX_CHUNK_SIZE = 8192
+
+
+class ActorCritic:
+    """A view of an SB3 policy, through which the engines run it. It is made anew whenever the policy changes.
+
+    It calls the policy's layers directly, with SB3's operators in SB3's order. If the user has customised the policy,
+    so that `custom_reason` is set, it calls the policy's own methods instead.
+    """
+
+    def __init__(
+        self, policy: ActorCriticPolicy, bf16: bool = False, channels_last: bool = False, observed: Tree = None
+    ) -> None:
+        """`observed` are some real observations, which trials then use instead of made-up ones."""
+        self.policy = policy
+        self.observed = observed
+        self.needs_real_observations = False
+        """Whether a trial on made-up observations should be repeated on real ones."""
+        self.device = policy.device
+        self.bf16 = bf16
+        self.custom_reason = inspection.why_custom(policy)
+        """Why the policy can only be called through its own methods, such as a subclass or a hook. Usually None."""
+        self.modules = list(policy.modules())
+        self.only_builtin_layers = inspection.are_builtin(self.modules)
+        """Whether every module is of a class from torch or SB3, so that no code of the user's runs in it."""
+        self.discrete_actions = isinstance(policy.action_space, spaces.Discrete)
+        # A user's extractor may call `view` on a convolution's output, which fails in the channels-last layout.
+        self._channels_last = (
+            channels_last and self.only_builtin_layers and any(type(m) is nn.Conv2d for m in self.modules)
+        )
+
+    @cached_property
+    def _scales_bytes(self) -> bool:
+        return self.policy.normalize_images and is_image_space(self.policy.observation_space)
+
+    def act(self, observations: Tree, with_values: bool) -> dict[str, Tensor]:
+        """Sample actions for (n, ...) observations. Returns the fields that are `from_policy` in `fields.step_fields`.
+
+        The actions have the action space's shape. The values are left out unless they are asked for, or come anyway.
+        """
+        if self.custom_reason:
+            with self._autocast():
+                actions, values, log_probs = map(self._full, self.policy(observations))
+            return {"actions": actions, "log_probs": log_probs, "values": values.flatten()}
+        latent_pi, latent_vf = self._latents(observations, actor=True, critic=with_values)
+        outputs = {"values": self.policy.value_net(latent_vf).flatten()} if with_values else {}
+        distribution = self.policy._get_action_dist_from_latent(latent_pi)
+        actions = distribution.sample()
+        outputs["actions"] = actions.reshape(-1, *self.policy.action_space.shape or ())
+        return outputs | {"log_probs": distribution.log_prob(actions)}
+
+    def evaluate(self, observations: Tree, actions: Tensor, critic: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        """These actions' (n,) log-probabilities, the entropies, and the values if asked for or computed anyway."""
+        values: Tensor | None
+        if self.custom_reason:
+            with self._autocast():
+                values, log_prob, entropy = self.policy.evaluate_actions(observations, actions)
+            values = self._full(values).flatten()
+        else:
+            latent_pi, latent_vf = self._latents(observations, actor=True, critic=critic)
+            distribution = self.policy._get_action_dist_from_latent(latent_pi)
+            log_prob = distribution.log_prob(actions)
+            values = self.policy.value_net(latent_vf).flatten() if critic else None
+            entropy = distribution.entropy()
+        return self._full(log_prob), self._full(-log_prob if entropy is None else entropy), values
+
+    def values(self, observations: Tree, detach_trunk: bool = False) -> Tensor:
+        """(n,) values. With `detach_trunk`, no gradient flows into a features extractor that the actor shares."""
+        if self.custom_reason:
+            with self._autocast():
+                return self._full(self.policy.predict_values(observations)).flatten()
+        latent_vf = self._latents(observations, actor=False, critic=True, detach_trunk=detach_trunk)[1]
+        return self.policy.value_net(latent_vf).flatten()
+
+    def distribution(self, observations: Tree) -> Distribution:
+        if self.custom_reason:
+            with self._autocast():
+                return self.policy.get_distribution(observations)
+        return self.policy._get_action_dist_from_latent(self._latents(observations, actor=True, critic=False)[0])
+
+    def set_training_mode(self, training: bool) -> None:
+        if self.custom_reason or not self.only_builtin_layers:
+            return self.policy.set_training_mode(training)
+        # Set the flag directly: `Module.train()` is ten times slower, and built-in layers do nothing else in it.
+        for module in self.modules:
+            vars(module)["training"] = training
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """The policy's parameters and buffers by name."""
+        return dict(self.policy.named_parameters()) | dict(self.policy.named_buffers())
+
+    @cached_property
+    def old_weights(self) -> WeightsCopy:
+        """The weights that the update started with. The first read copies them, and `Updater.run` saves them again."""
+        return WeightsCopy(self.policy)
+
+    def critic(self) -> nn.Module:
+        """The modules on which the values depend."""
+        policy = self.policy
+        return nn.ModuleList([policy.vf_features_extractor, policy.mlp_extractor.value_net, policy.value_net])
+
+    def example(self, n: int) -> Tree:
+        """n observations for a trial, on the device. Making them up draws nothing from the user's generators."""
+        if self.observed is not None:
+            return tree_map(lambda leaf: leaf[torch.arange(n) % len(leaf)].to(self.device), self.observed)
+        generator = np.random.default_rng(0)
+
+        def draw(space: spaces.Space[Any]) -> Tensor:
+            return torch.as_tensor(_made_up(space, n, generator), device=self.device)
+
+        return tree_map(draw, space_tree(self.policy.observation_space))
+
+    @cached_property
+    def shares_weights(self) -> bool:
+        """Whether any parameter serves both the actor and the critic. For a custom policy, the first read runs it."""
+        actor, critic = self._reached
+        return not actor.isdisjoint(critic)
+
+    @cached_property
+    def critic_only(self) -> frozenset[Tensor]:
+        """The parameters that the actor does not use."""
+        actor, critic = self._reached
+        return frozenset(critic - actor)
+
+    @cached_property
+    def chunk_size(self) -> int:
+        """How many observations the critic may be given at once."""
+        shapes: Any = map(get_obs_shape, leaves(space_tree(self.policy.observation_space)))
+        widths = [max(m.in_features, m.out_features) for m in self.modules if isinstance(m, nn.Linear)]
+        widest = max([1, sum(math.prod(shape) for shape in shapes), *widths])
+        return max(1, min(_MAX_CHUNK_SIZE, _CHUNK_NUMBERS // widest))
+
+    @cached_property
+    def _reached(self) -> tuple[set[Tensor], set[Tensor]]:
+        """The parameters on which the actor depends, and those on which the critic does."""
+        policy = self.policy
+        if not self.custom_reason:
+            actor = nn.ModuleList([policy.pi_features_extractor, policy.mlp_extractor.policy_net, policy.action_net])
+            return set(actor.parameters()), set(self.critic().parameters())
+        trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+        self.needs_real_observations = self.observed is None  # the policy may take other branches on real ones
+        with Snapshot([policy], self.device), torch.enable_grad():
+            policy.set_training_mode(False)
+            n = 2 if self.observed is None else length(self.observed)
+            observations = self.example(n)
+            try:
+                actions = self.act(observations, with_values=True)["actions"].detach()
+                actions = actions if self.discrete_actions else actions.reshape(n, -1).float()
+                log_prob, _, values = self.evaluate(observations, actions, critic=True)
+            except Exception as error:
+                if self.observed is None:
+                    raise NeedsRealData from error
+                raise
+            assert values is not None
+            return reachable(log_prob, trained), reachable(values, trained)
+
+    def _latents(self, observations: Tree, actor: bool, critic: bool, detach_trunk: bool = False) -> tuple[Any, Any]:
+        """The last hidden layers of the actor and of the critic. One that is not asked for is None."""
+        policy = self.policy
+        if self._channels_last:
+            observations = tree_map(_channels_last, observations)
+
+        def features(extractor: nn.Module) -> Any:
+            if self._channels_last and self._scales_bytes and observations.dtype == torch.uint8:
+                return extractor(observations.float().div_(255))  # as SB3 scales, but in place
+            return extractor(preprocess_obs(observations, policy.observation_space, policy.normalize_images))
+
+        with self._autocast():
+            if policy.share_features_extractor:
+                with torch.no_grad() if detach_trunk else nullcontext():
+                    for_actor = for_critic = features(policy.features_extractor)
+            else:
+                for_actor = features(policy.pi_features_extractor) if actor else None
+                for_critic = features(policy.vf_features_extractor) if critic else None
+            latent_pi = policy.mlp_extractor.policy_net(for_actor) if actor else None
+            latent_vf = policy.mlp_extractor.value_net(for_critic) if critic else None
+        # The last layers and the distribution stay in full precision: a ratio near 1 needs more than 8 bits.
+        return self._full(latent_pi), self._full(latent_vf)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False) if self.bf16 else nullcontext()
+
+    def _full(self, tensor: Any) -> Any:
+        """Convert a result of autocast back to float32."""
+        return tensor.float() if self.bf16 and tensor is not None and tensor.dtype == torch.bfloat16 else tensor
+
+
+def _made_up(space: spaces.Space[Any], n: int, generator: np.random.Generator) -> np.ndarray:
+    """Observations that differ from each other, and lie in the space."""
+    shape = (n, *(space.shape or ()))
+    if isinstance(space, spaces.Box):
+        low = np.clip(0, space.low, space.high - 1.0).clip(min=space.low)
+        span = 255 if space.dtype == np.uint8 else 1 if np.issubdtype(space.dtype, np.floating) else 2
+        return (low + generator.uniform(0, span, shape)).clip(space.low, space.high).astype(space.dtype)
+    if isinstance(space, spaces.MultiBinary):  # often a mask, which must allow something
+        bits = generator.integers(2, size=shape)
+        bits.reshape(n, -1)[:, 0] = 1
+        return bits
+    return generator.integers(space.nvec if isinstance(space, spaces.MultiDiscrete) else vars(space)["n"], size=shape)
+
+
+def _channels_last(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+def reachable(output: Tensor, parameters: Sequence[Tensor]) -> set[Tensor]:
+    """Those of the parameters on which `output` depends."""
+    if not output.requires_grad:
+        return set()
+    grads = torch.autograd.grad(output.sum(), parameters, allow_unused=True, retain_graph=True)
+    return {parameter for parameter, grad in zip(parameters, grads, strict=True) if grad is not None}

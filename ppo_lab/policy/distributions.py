@@ -1,0 +1,76 @@
+"""Action distributions as plain torch objects that never wait for the device. A `Batch` hands these to a variant."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch import distributions as td
+from torch.nn import functional
+
+# The logit that pads a dimension with fewer choices. Its probability is 0, but unlike -inf it never gives NaN.
+_NEVER = -1e30
+
+
+class _Categorical(td.Categorical):
+    """Torch's `Categorical`, with a KL that does not wait for the device, and a `sample` with fewer operators."""
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """The draw that `torch.multinomial` makes: the argmax of p / q, with exponential noise q."""
+        if sample_shape:
+            return super().sample(torch.Size(sample_shape))
+        probs = self.probs.detach()
+        return (probs / probs.new_empty(probs.shape).exponential_()).argmax(-1)
+
+
+class _Bernoulli(td.Bernoulli):
+    """Torch's `Bernoulli`, with a KL that does not wait for the device."""
+
+
+@td.register_kl(_Categorical, _Categorical)
+def _categorical_kl(p: _Categorical, q: _Categorical) -> Tensor:
+    # Where both logits are -inf their difference is NaN, which must reach neither the sum nor its gradient.
+    return (p.probs * torch.where(p.probs > 0, p.logits - q.logits, 0.0)).sum(-1)
+
+
+@td.register_kl(_Bernoulli, _Bernoulli)
+def _bernoulli_kl(p: _Bernoulli, q: _Bernoulli) -> Tensor:
+    return p.probs * (p.logits - q.logits) + functional.softplus(q.logits) - functional.softplus(p.logits)
+
+
+def categorical(logits: Tensor, normalized: bool = False) -> td.Categorical:
+    """Make a categorical distribution without torch's constructor, which takes ten operators where one will do."""
+    made = _Categorical.__new__(_Categorical)
+    made.logits = made._param = logits if normalized else logits.log_softmax(-1)
+    made._num_events = logits.shape[-1]
+    td.Distribution.__init__(made, logits.shape[:-1], validate_args=False)
+    return made
+
+
+def multi_categorical(logits: Sequence[Tensor]) -> td.Distribution:
+    widest = max(part.shape[1] for part in logits)
+    padded = [functional.pad(part, (0, widest - part.shape[1]), value=_NEVER) for part in logits]
+    return _joint(categorical(torch.stack(padded, dim=1)))
+
+
+def bernoulli(logits: Tensor) -> td.Distribution:
+    return _joint(_Bernoulli(logits=logits, validate_args=False))
+
+
+def gaussian(mean: Tensor, std: Tensor) -> td.Distribution:
+    return _joint(td.Normal(mean, std, validate_args=False))
+
+
+def from_sb3(inner: td.Distribution | list[td.Distribution]) -> td.Distribution:
+    """Convert the `distribution` attribute of one of SB3's distributions."""
+    if isinstance(inner, list):
+        return multi_categorical([part.logits for part in inner])  # type: ignore[attr-defined]
+    if type(inner) is td.Categorical:
+        return categorical(inner.logits)
+    if type(inner) is td.Bernoulli:
+        return bernoulli(inner.logits)
+    return _joint(inner) if len(inner.batch_shape) > 1 else inner
+
+
+def _joint(parts: td.Distribution) -> td.Distribution:
+    """Treat the last axis as the independent dimensions of one action, so that the batch shape is (n,)."""
+    return td.Independent(parts, 1, validate_args=False)

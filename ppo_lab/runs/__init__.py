@@ -1,0 +1,1 @@
+"""What is stored and read back: model files, run folders and checkpoints, with evaluation and resuming."""

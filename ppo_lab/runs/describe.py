@@ -1,0 +1,67 @@
+"""Converts settings to JSON that is readable, and the same in every process."""
+
+import inspect
+import math
+import os
+import re
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from importlib import metadata
+from platform import python_version
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
+from torch import Tensor
+
+import ppo_lab
+
+_PACKAGES = ("stable_baselines3", "torch", "gymnasium", "numpy", "numba", "scipy")
+
+
+def plain(value: Any) -> Any:
+    """A value as JSON. A class or function becomes "module:name", and another object its `repr` without addresses."""
+    if isinstance(value, (np.generic, np.ndarray)) or (isinstance(value, Tensor) and value.numel() == 1):
+        return plain(value.tolist())
+    if isinstance(value, Enum):
+        return value.name
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, (FloatSchedule, ConstantSchedule)):
+        return plain(value.value_schedule if isinstance(value, FloatSchedule) else value.val)
+    if isinstance(value, LinearSchedule) and (value.end, value.end_fraction) == (0, 1):
+        return f"lin_{value.start}"
+    if isinstance(value, partial):
+        return {"call": plain(value.func), "args": plain(value.args), "kwargs": plain(value.keywords)}
+    if inspect.isclass(value) or inspect.isfunction(value):
+        module = "variant" if value.__module__.startswith("_variant_") else value.__module__
+        return f"{module}:{value.__qualname__}"
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+
+def plain_schedule(value: Any) -> Any:
+    """`plain` for a schedule. A function's name says little, so three of its values are added."""
+    inner = value.value_schedule if isinstance(value, FloatSchedule) else value
+    if not inspect.isfunction(inner):
+        return plain(value)
+    return {"schedule": plain(inner), "start_middle_end": [plain(float(inner(left))) for left in (1.0, 0.5, 1e-9)]}
+
+
+def versions() -> dict[str, str]:
+    """The versions of the main packages. One that is imported is asked directly, which is quicker than its metadata."""
+    found = {"ppo_lab": ppo_lab.__version__, "python": python_version()}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = str(getattr(sys.modules.get(name), "__version__", None) or metadata.version(name))
+    return found

@@ -1,0 +1,223 @@
+"""Evaluation: plays whole episodes with a policy, without learning from them."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import set_random_seed
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+
+from ppo_lab.envs.config import env_config_of, for_evaluation, make_from_config
+from ppo_lab.envs.normalization import read_statistics, write_statistics
+from ppo_lab.envs.wrappers import end_games
+from ppo_lab.errors import UsageError, describe
+from ppo_lab.rollout.finite import looks_finite, naming_bad_observation, require_finite
+from ppo_lab.runs.episodes import reports_episodes
+from ppo_lab.runs.folder import RunFolder
+from ppo_lab.utils.snapshots import RngState
+
+if TYPE_CHECKING:
+    from ppo_lab.algorithm import PPO
+
+# An episode that never ends is cut here. Atari's own limit is 27,000.
+MAX_STEPS = 30_000
+
+
+class Episode(NamedTuple):
+    """The result of one episode. `total` is its raw return."""
+
+    total: float
+    length: int
+    end: str
+    """One of "terminated", "truncated" and "cut"."""
+
+
+class Step(NamedTuple):
+    """One step of all environments, as `play` passes it to `after`. Each field is (n_envs, ...)."""
+
+    episodes: np.ndarray
+    """The number of the episode that each environment is playing, or -1 if it has finished."""
+    actions: np.ndarray
+    rewards: np.ndarray
+    infos: Any
+
+
+def seed_for(run_seed: int | None, episodes: int) -> int:
+    """The seed of the first evaluation episode. It is far from training's seeds, and from other runs' evaluations."""
+    return (1_000_000_000 + max(1000, episodes) * (run_seed or 0)) % 2**31
+
+
+def play(
+    model: PPO,
+    env: VecEnv,
+    count: int,
+    seed: int,
+    sample: bool = False,
+    before: Callable[[Any, np.ndarray], None] | None = None,
+    after: Callable[[Step], None] | None = None,
+) -> list[Episode]:
+    """Play `count` episodes, and leave the random generators as they were.
+
+    Episode i starts from `seed + i`, and each is played to its end, so short episodes are not favoured. `before` is
+    called with the observations and the episode numbers before each step, and `after` with its outcome.
+    """
+    generators, training = RngState(model.device), model.policy.training
+    set_random_seed(seed)
+    found: dict[int, Episode] = {}
+    normalizer, monitored = unwrap_vec_normalize(env), reports_episodes(env)
+    plays_by_lives = False
+    try:
+        for first in range(0, count, env.num_envs):
+            env.seed(seed + first)
+            observations: Any = env.reset()
+            playing, totals = np.arange(first, first + env.num_envs), np.zeros(env.num_envs)
+            playing[playing >= count] = -1
+            for length in range(1, MAX_STEPS + 1):
+                if sample and model.use_sde and (length - 1) % _noise_period(model) == 0:
+                    model.policy.reset_noise(env.num_envs)
+                if before is not None:
+                    before(observations, playing)
+                actions = _actions(model, observations, sample, length - 1)
+                observations, rewards, dones, infos = env.step(actions)
+                rewards = rewards if normalizer is None else normalizer.get_original_reward()
+                totals += rewards
+                if after is not None:
+                    after(Step(playing.copy(), actions, rewards, infos))
+                for index in np.flatnonzero((dones | (length == MAX_STEPS)) & (playing >= 0)):
+                    info = infos[index]
+                    lost_a_life = monitored and "lives" in info and "episode" not in info
+                    over, plays_by_lives = dones[index] and not lost_a_life, plays_by_lives or lost_a_life
+                    if over or length == MAX_STEPS:
+                        end = "cut" if not over else "truncated" if info.get("TimeLimit.truncated") else "terminated"
+                        total = info["episode"]["r"] if over and "episode" in info else totals[index]
+                        found[int(playing[index])], playing[index] = Episode(float(total), length, end), -1
+                if playing.max() < 0:
+                    break
+            if plays_by_lives:  # an environment that finished early is in the middle of another game
+                end_games(env)
+    finally:
+        generators.restore()
+        model.policy.set_training_mode(training)
+    return [found[index] for index in range(count)]
+
+
+def summary(episodes: list[Episode], seed: int) -> dict[str, Any]:
+    return {
+        "return": fmean(episode.total for episode in episodes),
+        "length": fmean(episode.length for episode in episodes),
+        "returns": [episode.total for episode in episodes],
+        "cut": sum(episode.end == "cut" for episode in episodes),
+        "seed": seed,
+    }
+
+
+@contextmanager
+def env_like(training: VecEnv, episodes: int) -> Iterator[VecEnv]:
+    """Yield another environment like the training one. A server takes only one client, so a remote one is reused."""
+    env_config = env_config_of(training)
+    assert env_config is not None
+    env_config = for_evaluation(env_config, episodes)
+    if "remote" in env_config:
+        yield make_from_config(env_config, training.unwrapped)
+        return
+    with closing(make_from_config(env_config)) as env:
+        yield env
+
+
+@contextmanager
+def normalized_as(source: VecNormalize | None, env: VecEnv) -> Iterator[None]:
+    """A context in which `env` normalises with the statistics of `source`, and does not update them."""
+    target = unwrap_vec_normalize(env)
+    if target is None:
+        if source is not None and source.norm_obs:
+            raise UsageError(
+                "Training normalises its observations, so the evaluation's environment needs VecNormalize."
+            )
+        yield
+        return
+    if source is not None:
+        write_statistics(target, read_statistics(source))
+    training, target.training = target.training, False
+    try:
+        yield
+    finally:
+        target.training = training
+
+
+def _actions(model: PPO, observations: Any, sample: bool, step: int) -> np.ndarray:
+    what = "observation, in an evaluation,"
+    if not looks_finite(observations) and not model._trainer.guard.may_repair_observations(model):
+        require_finite(what, observations, step)
+    with naming_bad_observation(what, lambda: observations, lambda: step):
+        actions = model.predict(observations, deterministic=not sample)[0]
+    if not looks_finite(actions):
+        require_finite(what, observations, step)
+    return actions
+
+
+def _noise_period(model: BaseAlgorithm) -> int:
+    return model.sde_sample_freq if model.sde_sample_freq > 0 else getattr(model, "n_steps", MAX_STEPS)
+
+
+log = logging.getLogger("ppo_lab")
+
+
+def why_no_evaluation(model: PPO, eval_env: GymEnv | None, in_mid_run: bool) -> str | None:
+    """The reason why there is no environment to evaluate this model in, or None."""
+    assert model.env is not None
+    env_config = env_config_of(model.env)
+    if eval_env is None and env_config is None:
+        return "another environment like the training one cannot be made; use make_env, or pass eval_env"
+    if eval_env is None and in_mid_run and "remote" in (env_config or ()):
+        return "remote environments are busy with training; pass eval_env"
+    return None
+
+
+def evaluate(model: PPO, folder: RunFolder, episodes: int, eval_env: GymEnv | None, keep_best: bool) -> dict[str, Any]:
+    """Evaluate the model and log the result. With `keep_best`, save the model if it is the run's best so far."""
+    assert model.env is not None
+    seed, rng_state = seed_for(model.seed, episodes), RngState(model.device)
+    source = env_like(model.env, episodes) if eval_env is None else nullcontext(model._wrap_env(eval_env))
+    with folder.episodes.paused(), source as env, normalized_as(model.get_vec_normalize_env(), env):
+        result = summary(play(model, env, episodes, seed), seed) | {"timesteps": int(model.num_timesteps)}
+        if env.unwrapped is model.env.unwrapped:  # training's episodes were interrupted, so `learn` must reset them
+            model._last_obs = None
+    rng_state.restore()  # making an environment may have drawn random numbers
+    if result["cut"]:
+        log.warning("%d episodes of the evaluation were cut after %d steps.", result["cut"], MAX_STEPS)
+    scalars = {"eval/mean_reward": result["return"], "eval/mean_ep_length": result["length"]}
+    folder.events.add(scalars, result["timesteps"])
+    if keep_best and result["return"] > folder.config.get("best", {}).get("return", -math.inf):
+        folder.save_model(model, "best_")
+        folder.update_config(best=result)
+    return result
+
+
+def final_evaluation(
+    model: PPO, folder: RunFolder, episodes: int, eval_env: GymEnv | None, keep_best: bool
+) -> dict[str, Any]:
+    """`evaluate` at the end of a run. If that cannot be done, the result says why, and the run still counts."""
+    if (reason := why_no_evaluation(model, eval_env, False) if episodes else "eval_episodes is 0") is not None:
+        return {"skipped": reason}
+    try:
+        result = evaluate(model, folder, episodes, eval_env, keep_best)
+    except Exception as error:
+        log.warning("The final evaluation failed: %s", describe(error))
+        return {"skipped": f"it failed with {describe(error)}"}
+    folder.events.add({"eval/final_return": result["return"]}, result["timesteps"])
+    return result
+
+
+def require_same_spaces(model: PPO, env: VecEnv) -> None:
+    if (shape := model._wrap_env(env).observation_space.shape) != model.observation_space.shape:
+        raise UsageError(f"The policy observes shape {model.observation_space.shape}, and this environment {shape}.")
+    if env.action_space != model.action_space:
+        raise UsageError(f"The policy acts in {model.action_space}, and this environment in {env.action_space}.")

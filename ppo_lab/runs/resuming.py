@@ -1,0 +1,176 @@
+"""Resumes a run from its last checkpoint, after checking that the variant and the environment are the run's."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+
+from ppo_lab.data_parallel import seed_environments
+from ppo_lab.distributed import ranks
+from ppo_lab.envs.config import describe_env, make_from_config, saved_env_config, with_servers
+from ppo_lab.errors import UsageError, explained
+from ppo_lab.runs.checkpoints import latest_valid_checkpoint, read_checkpoint
+from ppo_lab.runs.config import Folder, read_config
+from ppo_lab.runs.describe import plain
+from ppo_lab.runs.folder import RunFolder
+from ppo_lab.runs.recorder import RunOptions, RunRecorder, whole_steps
+from ppo_lab.runs.sources import sources_of, stored_sources
+from ppo_lab.settings.schema import check_settings
+from ppo_lab.variant.loading import VariantSpec, find_variants, variant_files
+
+if TYPE_CHECKING:
+    from ppo_lab.algorithm import PPO
+
+Model = TypeVar("Model", bound="PPO")
+
+
+@contextmanager
+def reopen(
+    kind: type[Model],
+    run_dir: Folder,
+    env: GymEnv | None,
+    total: int | None,
+    variant: VariantSpec | None,
+    allow_changed: bool,
+    device: torch.device | str | None,
+    remote: Mapping[str, Any] | None = None,
+) -> Iterator[tuple[Model, RunRecorder]]:
+    """Yield the model as it was at the checkpoint, and its recorder. The folder is locked, and not changed yet.
+
+    The arguments are those of `PPO.resume`. `remote` holds new keywords for `RemoteVecEnv`, if the servers have moved.
+    """
+    read_config(run_dir)  # taking the lock would create a folder that does not exist
+    folder, group = RunFolder(run_dir), ranks()
+    with folder.locked() if group.rank == 0 else nullcontext():
+        config = folder.config = read_config(run_dir)
+        _require_same_training(config, plain(kind), group.size)
+        add_run_directory_to_path(config)
+        variant = _variant_for(folder.path, config, variant, allow_changed)
+        path, state = latest_valid_checkpoint(folder.path) if group.rank == 0 else (None, None)
+        path = folder.path / "checkpoints" / group.gather(path and path.name)[0]  # type: ignore[operator]
+        state = state or read_checkpoint(path)
+        with explained(f"the run again from {path}"), ExitStack() as on_failure:
+            if total is not None:
+                _set_total(config["settings"], total, state["timesteps"])
+            if env is None:
+                env_config = with_servers(saved_env_config(config, "Pass env= to PPO.resume."), remote or {})
+                env = on_failure.enter_context(closing(make_from_config(env_config)))
+            model = kind.load(path, env, device or _device_for(config["settings"].get("device")), variant=variant)
+            described = plain(describe_env(model.env))  # type: ignore[arg-type]
+            _require_same_env(config["settings"], described)
+            if "remote" in described:
+                config["settings"]["remote"] = described["remote"]
+            model._trainer.check_ready(model)
+            if (env_seed := config["settings"].get("env_seed")) is not None:  # for a run that is still at step 0
+                seed_environments(model, env_seed)
+            recorder = model._trainer.record_into(folder)
+            recorder.restore(model, state)
+            RunOptions(**config["recording"])  # raises for a damaged config, while the error can still be explained
+            on_failure.pop_all()
+        yield model, recorder
+
+
+def continue_training(
+    model: PPO, recorder: RunRecorder, callback: MaybeCallback, eval_env: GymEnv | None = None
+) -> None:
+    """Train a model from `reopen` up to the run's total number of steps."""
+    config = recorder.folder.config
+    if callback is None and (had := config["settings"].get("callback")):
+        raise UsageError(f"The run had the callbacks {had}. Pass them again, or an empty list to go on without.")
+    if ranks().rank == 0:
+        recorder.rewind(model)
+    left, options = config["settings"]["total_timesteps"] - model.num_timesteps, config["recording"]
+    model.learn(left, callback, reset_num_timesteps=False, run_dir=recorder.folder.path, eval_env=eval_env, **options)
+
+
+def add_run_directory_to_path(config: dict[str, Any]) -> None:
+    """Make the user's modules importable: `module:name` was looked up where the run was started."""
+    if os.path.isdir(config["directory"]) and config["directory"] not in sys.path:
+        sys.path += [os.getcwd(), config["directory"]]
+
+
+def variant_as_trained(folder: Path, config: dict[str, Any]) -> VariantSpec | None:
+    """The run's variant, with the code that it trained with. None if neither its files nor their copies load."""
+    if None not in config["variant_origins"]:
+        with suppress(UsageError):
+            return _variant_for(folder, config, None, allow_changed=False)
+        with suppress(UsageError):
+            find_variants(copies := "+".join(str(folder / name) for name in config["variant_sources"]))
+            return copies
+    return None
+
+
+def _set_total(settings: dict[str, Any], total: float, reached: int) -> None:
+    total = whole_steps(total) if isinstance(total, float) else total
+    check_settings({"total_timesteps": total})
+    if total < reached and total != settings["total_timesteps"]:
+        raise UsageError(f"The run has {reached:,} steps already. total_timesteps is the new total.")
+    settings["total_timesteps"] = total
+
+
+def _variant_for(folder: Path, config: dict[str, Any], given: VariantSpec | None, allow_changed: bool) -> VariantSpec:
+    """The variant to resume with: `given`, or its own files if they still exist, or else the run's copies of them."""
+    if given is None:
+        if None in config["variant_origins"]:
+            raise UsageError("The run's variant was a class with no file of its own. Pass variant= to PPO.resume.")
+        parts = []
+        for origin, copy in zip(config["variant_origins"], config["variant_sources"], strict=True):
+            beside_run = os.path.join(config["directory"], "variants", f"{origin}.py")
+            named = variant_files().get(origin)
+            by_name = named is not None and (not os.path.isfile(beside_run) or named.samefile(beside_run))
+            parts.append(origin if by_name else next(filter(os.path.isfile, [origin, beside_run]), str(folder / copy)))
+        given = "+".join(parts)
+    copies = stored_sources(folder, config)
+    changed = config["variant_sources"] if copies is None else copies.changed_files(sources_of(find_variants(given)))
+    if changed and not allow_changed:
+        raise UsageError(
+            f"The variant's source differs from the run's copy, {', '.join(str(folder / name) for name in changed)}. "
+            "To go on with the new one, pass --allow-changed-variant (allow_changed_variant=True)."
+        )
+    return given
+
+
+def _require_same_training(config: dict[str, Any], kind: str, size: int) -> None:
+    if kind == "ppo_lab.algorithm:PPO" != config["class"]:
+        raise UsageError(f"The run was trained by the subclass {config['class']}. Call its own resume.")
+    if (had := config["settings"].get("ranks", 1)) != size:
+        raise UsageError(f"The run had {had} ranks, not {size}. Resume it under torchrun with as many.")
+
+
+def _require_same_env(saved: dict[str, Any], now: dict[str, Any]) -> None:
+    def layout(described: dict[str, Any]) -> tuple[Any, ...]:
+        return described["n_envs"], [
+            name for name in described["vec_wrappers"] if name not in ("VecMonitor", "VecCheckNan")
+        ]
+
+    ids = [found[0] for each in (saved, now) if (found := re.search(r"[^:]+-v\d+$", str(each["env"])))]
+    if len(set(ids)) > 1:
+        raise UsageError("The run trained on {}, not on {}.".format(*ids))
+    for name in ("env_kwargs", "wrappers", "atari", "other_servers"):
+        if name in saved and name in now and _relevant(saved[name]) != _relevant(now[name]):
+            had, have = ("servers had", "these have") if "remote" in now else ("environment had", "this one has")
+            raise UsageError(f"The run's {had} {name}={saved[name]!r}, and {have} {now[name]!r}.")
+    if layout(saved) != layout(now):
+        raise UsageError(
+            "The run had {} environments under {}, and these are {} under {}.".format(*layout(saved), *layout(now))
+        )
+
+
+def _relevant(setting: Any) -> Any:
+    """An environment's setting without `render_mode`, which cannot change its episodes. `True` means no keywords."""
+    if isinstance(setting, dict):
+        return {name: value for name, value in setting.items() if name != "render_mode"}
+    return {} if setting is None or setting is True else setting
+
+
+def _device_for(saved: Any) -> str:
+    on_gpu = str(saved).startswith("cuda")
+    return "auto" if on_gpu and not torch.cuda.is_available() else "cuda" if on_gpu else str(saved)

@@ -1,0 +1,97 @@
+"""What a checkpoint holds beside the model file: counters, random generators, the normaliser and running episodes."""
+
+from __future__ import annotations
+
+import logging
+import random
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ppo_lab.distributed import ranks
+from ppo_lab.envs.config import normalizer_keywords
+from ppo_lab.envs.normalization import read_statistics, write_statistics
+from ppo_lab.envs.tensor.state import read_episodes, write_episodes
+from ppo_lab.envs.tensor.vec_env import TensorVecEnv
+from ppo_lab.errors import UsageError
+from ppo_lab.update.optimizers import PhaseOptimizers
+from ppo_lab.utils.snapshots import RngState
+from ppo_lab.utils.trees import tree_map
+from ppo_lab.variant.combined import CombinedVariant
+
+if TYPE_CHECKING:
+    from ppo_lab.algorithm import PPO
+
+TrainState = dict[str, Any]
+"""A run between two iterations, as plain data. docs/formats.md lists the keys."""
+
+_COUNTERS = {"timesteps": "num_timesteps", "updates": "_n_updates", "progress": "_current_progress_remaining"}
+log = logging.getLogger("ppo_lab")
+
+
+def capture_state(model: PPO, variant: CombinedVariant, optimizers: PhaseOptimizers) -> TrainState:
+    """Copy the state. This runs after every iteration, so it leaves the slow conversions to `storable`."""
+    assert model.env is not None
+    normalizer, running = model.get_vec_normalize_env(), read_episodes(model.env)
+    if running is not None:
+        running["last"] = tree_map(np.array, model._last_obs), np.array(model._last_episode_starts)
+    return {name: getattr(model, attribute) for name, attribute in _COUNTERS.items()} | {
+        "gradient_steps": optimizers.gradient_steps,
+        "generators": RngState(model.device).as_data(),
+        "variant": {name: each.detach().clone() for name, each in variant.tensors().items() if ".state." in name},
+        "normalizer": None if normalizer is None else read_statistics(normalizer),
+        "normalizer_settings": None if normalizer is None else normalizer_keywords(normalizer),
+        "running": running,
+        "recent": list(model.ep_info_buffer or ()),
+        "successes": list(model.ep_success_buffer or ()),
+    }
+
+
+def storable(state: TrainState) -> TrainState:
+    """Reduce the episode records to numbers. A monitor may have added any object to them."""
+    recent = [{key: float(episode[key]) for key in "rlt" if key in episode} for episode in state["recent"]]
+    return state | {
+        "recent": recent,
+        "successes": [float(np.asarray(each, float).mean()) for each in state["successes"]],
+    }
+
+
+def restore_state(model: PPO, variant: CombinedVariant, optimizers: PhaseOptimizers, state: TrainState) -> None:
+    """Put the model into a saved state. Episodes that were not saved restart, from seeds that the run has not used."""
+    assert model.env is not None
+    for name, attribute in _COUNTERS.items():
+        setattr(model, attribute, state[name])
+    optimizers.gradient_steps = state["gradient_steps"]
+    variant.restore(state["variant"])
+    model.ep_info_buffer = deque(state["recent"], model._stats_window_size)
+    model.ep_success_buffer = deque(state["successes"], model._stats_window_size)
+    normalizer = model.get_vec_normalize_env()
+    if (normalizer is None) != (state["normalizer"] is None):
+        raise UsageError("The environment must be under VecNormalize if, and only if, the run's was.")
+    if normalizer is not None:
+        normalizer.training = state["normalizer_settings"]["training"]
+        if normalizer_keywords(normalizer) != state["normalizer_settings"]:
+            raise UsageError(f"The run's VecNormalize had other settings: {state['normalizer_settings']}.")
+        write_statistics(normalizer, state["normalizer"])
+    rank = ranks().rank
+    fresh = (
+        None
+        if model.seed is None
+        else int(np.random.SeedSequence([model.seed, model.num_timesteps, rank]).generate_state(1)[0] // 2)
+    )
+    if rank == 0:
+        RngState(model.device).load(state["generators"])
+    elif fresh is not None:
+        random.seed(fresh)
+        np.random.seed(fresh)
+        torch.manual_seed(fresh)
+    if rank == 0 and write_episodes(model.env, state["running"]):
+        model._last_obs, model._last_episode_starts = state["running"]["last"]
+        return
+    if rank == 0 and isinstance(model.env.unwrapped, TensorVecEnv):
+        log.warning("Episodes restart: the device or the wrappers have changed, or a wrapper is not one of SB3's.")
+    model._last_obs = None
+    if model.num_timesteps > 0 and fresh is not None:
+        model.env.seed(fresh)

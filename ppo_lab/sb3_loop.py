@@ -1,0 +1,149 @@
+"""Where our loop meets SB3's: falling back to SB3's loop, and warning of changes to it that ours does not follow."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import warnings
+from collections.abc import Callable, Collection
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import stable_baselines3
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.vec_env import VecEnv
+
+import ppo_lab
+from ppo_lab.distributed import ranks
+from ppo_lab.errors import UsageError
+from ppo_lab.interfaces import STAGES
+from ppo_lab.policy.spaces import SpaceTranslation
+from ppo_lab.rollout.buffer import Buffer, replaced_method
+from ppo_lab.rollout.finite import FiniteCheck
+from ppo_lab.runs.episodes import EpisodeLog
+from ppo_lab.variant.combined import CombinedVariant
+
+if TYPE_CHECKING:
+    from ppo_lab.algorithm import PPO
+    from ppo_lab.trainer import Trainer
+
+log = logging.getLogger("ppo_lab")
+# The minor versions of SB3 against which our loop is tested.
+TESTED_VERSIONS = ("2.9",)
+_SB3_FOLDER = Path(stable_baselines3.__file__).parent
+
+
+class Sb3Loop:
+    """Runs SB3's own `collect_rollouts` and `train`, with our checks for NaN and our episode log around them.
+
+    `Trainer.select_loop` returns it in place of the trainer when the rollout buffer is a user's. Our loop bypasses the
+    buffer's `add` and `get`, so it would ignore what the user has changed in them.
+    """
+
+    REPLACED_METHODS: tuple[str, ...] = ("learn",)
+
+    def __init__(self, trainer: Trainer, reason: str) -> None:
+        self._trainer = trainer
+        self._reason = reason
+
+    def collect_rollouts(
+        self, model: PPO, env: VecEnv, callback: BaseCallback, buffer: RolloutBuffer, n_steps: int
+    ) -> bool:
+        guard = self._trainer.guard
+        proxy: Any = CallbackProxy(callback, guard.new_finite_check(model, env), self._trainer.episode_log)
+        with guard.guarding_rollout(model):
+            return super(ppo_lab.algorithm.PPO, model).collect_rollouts(env, proxy, buffer, n_steps)
+
+    def train(self, model: PPO) -> None:
+        with self._trainer.guard.guarding_update(model, self._trainer.weights(model)):
+            super(ppo_lab.algorithm.PPO, model).train()
+
+    def prepare(self, model: PPO) -> None:
+        """SB3's loop needs no preparation."""
+
+    def select_engines(self, model: PPO) -> None:
+        """SB3's loop is plain torch, and has no engines to choose."""
+
+    def engine_notes(self) -> dict[str, dict[str, str]]:
+        return {"engines": dict.fromkeys(STAGES, "eager"), "engine_reasons": dict.fromkeys(STAGES, self._reason)}
+
+    def announce(self, model: PPO, say: Callable[[str], None] | None) -> None:
+        if self._trainer.is_first("SB3's own loop"):
+            (say or log.warning)(f"{self._reason}, with the eager engine.")
+
+
+class CallbackProxy:
+    """Wraps the user's callback on SB3's loop, to check and record each step as `HostCollector` does on ours."""
+
+    def __init__(self, callback: BaseCallback, check: FiniteCheck, episodes: EpisodeLog | None) -> None:
+        self._callback = callback
+        self._check = check
+        self._episodes = episodes
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._callback, name)
+
+    def update_locals(self, seen: dict[str, Any]) -> None:
+        self._seen = seen
+        self._callback.update_locals(seen | {"callback": self._callback})
+
+    def on_step(self) -> bool:
+        go_on, seen = self._callback.on_step(), self._seen
+        self._check.step(seen["new_obs"], seen["rewards"], seen["self"].num_timesteps)
+        if self._episodes is not None:
+            self._episodes.observe(seen["self"].num_timesteps, seen["rewards"], seen["dones"], seen["infos"], None)
+        return go_on
+
+
+def why_sb3_loop(buffer: RolloutBuffer) -> str | None:
+    """The reason why this buffer needs SB3's own loop, or None if ours can fill it."""
+    if method := replaced_method(buffer):
+        return f"A rollout buffer whose {method} was replaced runs on SB3's own loop"
+    if not isinstance(buffer, Buffer):
+        return f"The custom rollout_buffer_class {type(buffer).__name__} runs on SB3's own loop"
+    return None
+
+
+def require_plain_settings(model: PPO, variant: CombinedVariant, translation: SpaceTranslation, reason: str) -> None:
+    """Raise if the model asks for anything that SB3's loop would ignore."""
+    asked = {
+        f"variant={variant.name!r}": not variant.is_plain_ppo,
+        f"engine={model.engine!r}": model.engine not in ("auto", "eager"),
+        "max_mult": model.max_mult != 1,
+        "micro_batch_size": model.micro_batch_size is not None,
+        "precision": model.precision != "fp32",
+        "data-parallel training": ranks().size > 1,
+        "a space that SB3 misreads": translation.needed,
+    }
+    if features := [name for name, wanted in asked.items() if wanted]:
+        raise UsageError(f"{reason}, which cannot serve {', '.join(features)}.")
+
+
+@cache
+def warn_of_untested_version(version: str) -> None:
+    if ".".join(version.split(".")[:2]) not in TESTED_VERSIONS:
+        warnings.warn(
+            f"PPO Lab has been tested with Stable-Baselines3 {' and '.join(TESTED_VERSIONS)}, and this is {version}. "
+            "It runs a loop of its own, which does not follow later changes to SB3's.",
+            stacklevel=3,
+        )
+
+
+def warn_of_skipped_methods(model: PPO, names: Collection[str]) -> None:
+    """Warn if the user has changed one of these methods in a place where the change has no effect.
+
+    `ppo_lab.PPO` overrides them without calling `super()`. So a patch on SB3's own class never runs, and neither does
+    the method of a base class that comes after ours.
+    """
+    classes = type(model).__mro__
+    for kind in classes[classes.index(ppo_lab.algorithm.PPO) + 1 :]:
+        for name in [name for name in names if name in vars(kind)]:
+            method = vars(kind)[name]
+            if not inspect.isfunction(method) or not Path(method.__code__.co_filename).is_relative_to(_SB3_FOLDER):
+                warnings.warn(
+                    f"{kind.__name__}.{name} was patched or overridden, and does not run: ppo_lab.PPO has a {name} of "
+                    f"its own. Override {name} in a subclass of ppo_lab.PPO instead.",
+                    stacklevel=4,
+                )

@@ -1,1 +1,0 @@
-"""What goes to disk: model files and run folders."""

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of PPO: snapshots, nested observations, imports and memory."""

@@ -1,0 +1,43 @@
+"""A tree is an array or a tensor, or a dict or tuple of them, as observations are. These helpers treat all alike."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gymnasium import spaces
+
+Tree = Any
+
+
+def tree_map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Apply `fn` to each leaf of `tree`, together with the matching leaves of `others`."""
+    if isinstance(tree, dict):
+        return {key: fn(leaf, *(other[key] for other in others)) for key, leaf in tree.items()}
+    return tuple(map(fn, tree, *others)) if type(tree) is tuple else fn(tree, *others)
+
+
+def leaves(tree: Tree) -> list[Any]:
+    return list(tree.values()) if isinstance(tree, dict) else list(tree) if type(tree) is tuple else [tree]
+
+
+def space_tree(space: spaces.Space[Any]) -> Tree:
+    """A `Dict` space as a dict of its parts, to go with its observations. Any other space is a single leaf."""
+    return dict(space.spaces) if isinstance(space, spaces.Dict) else space
+
+
+def length(tree: Tree) -> int:
+    """The size of the first axis."""
+    return len(leaves(tree)[0])
+
+
+def take(tree: Tree, index: Any) -> Tree:
+    return tree_map(lambda leaf: leaf[index], tree)
+
+
+def select(mask: Any, chosen: Tree, others: Tree) -> Tree:
+    """For (n, ...) tensors: the entries of `chosen` where the (n,) mask is set, and those of `others` elsewhere."""
+    return tree_map(lambda old, new: new.where(mask.view(-1, *[1] * (old.ndim - 1)), old), others, chosen)
+
+
+def to_numpy(tree: Tree) -> Tree:
+    """Copy tensors to new NumPy arrays."""
+    return tree_map(lambda leaf: leaf.to("cpu", copy=True).numpy(), tree)

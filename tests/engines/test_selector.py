@@ -1,0 +1,43 @@
+"""A stage goes down the table of engines until one takes it."""
+
+import pytest
+from torch import nn
+
+import ppo_lab
+from ppo_lab.engines.eager import EagerEngine
+from ppo_lab.engines.table import ENGINES, EngineSpec
+from ppo_lab.errors import UnsupportedError
+from tests.helpers import build, gap
+
+
+class Picky(EagerEngine):
+    """Refuses the values when it is asked, and the update only once that has begun."""
+
+    def check(self, stage, trial_inputs):
+        if stage == "values":
+            raise UnsupportedError("it has no critic")
+
+    def update_step(self, inputs):
+        raise UnsupportedError("it has changed its mind")
+
+
+@pytest.fixture
+def picky_comes_first(monkeypatch):
+    monkeypatch.setattr(
+        "ppo_lab.engines.table.ENGINES", table := {"picky": EngineSpec(f"{__name__}:Picky", "cpu")} | ENGINES
+    )
+    monkeypatch.setattr("ppo_lab.engines.selector.ENGINES", table)
+
+
+@pytest.mark.parametrize(("activation", "next_engine"), [(nn.Tanh, "cpu_kernels"), (nn.ELU, "eager")])
+def test_a_refused_stage_goes_to_the_next_engine_that_can_run_it(picky_comes_first, activation, next_engine):
+    settings = {"policy_kwargs": {"activation_fn": activation}}
+    expected, model = build(engine="eager", **settings).learn(96), build(**settings)
+    assert model.engines == {"act": "picky", "values": next_engine, "update": "picky"}
+    assert gap(model.learn(96), expected) < 1e-5
+    assert model.engines == {"act": "picky", "values": next_engine, "update": next_engine}
+
+
+def test_a_named_engine_raises_with_its_reason():
+    with pytest.raises(ppo_lab.UsageError, match=r"cpu_kernels cannot run the stage 'act'.*has a ELU"):
+        build(engine="cpu_kernels", policy_kwargs={"activation_fn": nn.ELU})
