@@ -7,13 +7,16 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 unexport PYTHONDONTWRITEBYTECODE
 ARGS ?=
 
-.PHONY: train test lint gpu-check bench
+.PHONY: train test test-quick lint gpu-check bench
 
 train: $(VENV)/.core
 	$(BIN)/ppo-lab train --env CartPole-v1 $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --nbmake --numprocesses auto --maxprocesses 4 $(ARGS)
+
+test-quick: $(VENV)/.dev
+	$(BIN)/python -m pytest tests -m "not slow" --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -4,8 +4,6 @@ One iteration collects a rollout, computes its values and advantages, updates th
 the body of those stages.
 """
 
-from __future__ import annotations
-
 import copy
 import os
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Communication between the processes, or ranks, that train one model together under torchrun."""
 
-from __future__ import annotations
-
 import atexit
 import os
 from collections.abc import Iterator, Sequence

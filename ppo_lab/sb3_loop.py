@@ -70,8 +70,7 @@ class Sb3Loop:
         return {"engines": dict.fromkeys(STAGES, "eager"), "engine_reasons": dict.fromkeys(STAGES, self._reason)}
 
     def announce(self, model: PPO, say: Callable[[str], None] | None) -> None:
-        if self._trainer.is_first("SB3's own loop"):
-            (say or log.warning)(f"{self._reason}, with the eager engine.")
+        self._trainer.say_once(say or log.warning, f"{self._reason}, with the eager engine.")
 
 
 class CallbackProxy:

@@ -196,9 +196,8 @@ class Trainer:
         """Fit the buffer to the environments, and choose the engines."""
         if (env := model.env) is not None:
             stepping_for(env, model.tail == "pause")  # raises if the environments cannot be paused
-            reason = fit_buffer_to_env(model, self.translation(model))
-            if reason is not None and self.is_first("through the host"):
-                log.warning("The rollout of this tensor environment goes through the host: %s.", reason)
+            if (reason := fit_buffer_to_env(model, self.translation(model))) is not None:
+                self.say_once(log.warning, f"The rollout of this tensor environment goes through the host: {reason}.")
         self.select_engines(model)
         if isinstance(buffer := model.rollout_buffer, TensorBuffer) and env is not None:
             first = example_observations(env)
@@ -252,11 +251,10 @@ class Trainer:
         """The parameters and buffers of the policy, and the variant's tensors, by name."""
         return self.variant.tensors() | self.engines.networks_of(model.policy).tensors
 
-    def is_first(self, message: str) -> bool:
-        """Note that a message is about to be given, and return whether that is the first time for this model."""
-        first = message not in self._messages
-        self._messages.add(message)
-        return first
+    def say_once(self, say: Callable[[str], None], message: str) -> None:
+        if message not in self._messages:
+            self._messages.add(message)
+            say(message)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name in _COPIED}

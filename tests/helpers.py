@@ -17,7 +17,7 @@ from ppo_lab.update.updater import Updater
 from tests.toys import BOX, IMAGE, VECTOR, Noise
 
 ROOT = Path(__file__).parents[1]
-GRAPHS = ["rehearsal", pytest.param("cuda_graph", marks=pytest.mark.gpu)]
+GRAPHS = [pytest.param("rehearsal", marks=pytest.mark.slow), pytest.param("cuda_graph", marks=pytest.mark.gpu)]
 ENGINES = ["eager", "cpu_kernels", *GRAPHS]
 EXACT = {"engine": "eager", "batch_values": False}
 # Coefficients large enough that a wrong term shows far above rounding.

@@ -5,8 +5,8 @@ import signal
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from datetime import timedelta
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -53,10 +53,9 @@ def match_one_process(engine):
     settings["policy_kwargs"] = {"optimizer_class": torch.optim.SGD}
     model, before = build(engine=engine, batch_size=32, wrap=VecNormalize, **settings), []
     model.learn(1, Hooks(start=lambda _: before.append(tree_map(torch.clone, dict(model.policy.state_dict())))))
-    both = group.gather(model.rollout_buffer.flatten(upload=False))
-    assert not torch.equal(both[0].observations, both[1].observations)
-    fields = ("observations", "actions", "log_probs", "advantages", "returns")
-    joined = replace(both[0], **{name: torch.cat([getattr(each, name) for each in both]) for name in fields})
+    both = group.gather(model.rollout_buffer.flatten(upload=False).fields)
+    assert not torch.equal(both[0]["observations"], both[1]["observations"])
+    joined = SimpleNamespace(**{name: torch.cat([each[name] for each in both]) for name in both[0]})
     policy = build(**settings).policy
     policy.load_state_dict(before[0])
     values, log_probs, entropy = policy.evaluate_actions(joined.observations, joined.actions)

@@ -19,6 +19,8 @@ import ppo_lab
 from tests.helpers import SMALL, vec, weights
 from tests.toys import BOX, VECTOR, Noise
 
+pytestmark = pytest.mark.slow
+
 OBSERVATIONS = [
     VECTOR,
     spaces.Discrete(4),

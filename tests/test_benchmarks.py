@@ -7,8 +7,9 @@ import ppo_lab
 from benchmarks import backends, device_bound, gpu_check, gpu_tests, launches
 from tests.helpers import ROOT, python
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_the_gpu_check_runs_in_rehearsal(tmp_path):
     python("-m", "benchmarks.gpu_check", "--rehearse", "--report", tmp_path / "report.md", cwd=ROOT)
     report = (tmp_path / "report.md").read_text()

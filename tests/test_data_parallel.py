@@ -16,6 +16,8 @@ from tests.files import config, curves, episodes
 from tests.helpers import ROOT
 from tests.processes import isolated
 
+pytestmark = pytest.mark.slow
+
 ENV = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo",
     "PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")]),
@@ -43,7 +45,6 @@ def torchrun(line):
     return run(*f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 {line}".split()).stdout
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("engines", ["eager cpu_kernels rehearsal", pytest.param("cuda_graph", marks=pytest.mark.gpu)])
 def test_ranks_agree_with_each_other_and_with_one_process(engines):
     """On two GPUs the ranks talk over NCCL. On one they share it, and talk over gloo."""
@@ -63,7 +64,6 @@ def test_nccl_is_used_only_if_each_rank_has_its_own_gpu(other_ranks_gpu, via_hos
     cuda.set_device.assert_called_once_with(0)
 
 
-@pytest.mark.slow
 def test_two_ranks_learn_cartpole_and_resume(here, capsys):
     said = torchrun("-m ppo_lab train --env CartPole-v1 --preset tuned --n-envs 4 --batch-size 128 --n-epochs 10 "
                     "--total-timesteps 76800 --name a --device cpu")  # fmt: skip
@@ -78,7 +78,6 @@ def test_two_ranks_learn_cartpole_and_resume(here, capsys):
     assert [step for step, _ in curves(folder)["train/loss"]] == list(range(256, 77313, 256))
 
 
-@pytest.mark.slow
 def test_when_a_rank_dies_the_other_exits():
     done = run("-c", APART, "-m", "tests.ranks_script", "die")
     assert done.stdout.strip() == "[1, -9]"

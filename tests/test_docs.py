@@ -11,7 +11,7 @@ from ppo_lab.cli.sweeping.jobs import JobStatus, run_job
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-pytestmark = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)]
 
 
 def test_links_lead_somewhere(page):

@@ -1,7 +1,5 @@
 """Finds stored runs, and groups them into arms. An arm is the runs that differ only in their seeds."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """Learning curves, from the episodes of training."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The tables of a comparison, as rows of values, and as text, Markdown and CSV."""
 
-from __future__ import annotations
-
 import csv
 import io
 import math

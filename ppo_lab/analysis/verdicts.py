@@ -1,7 +1,5 @@
 """The statistics of a comparison."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

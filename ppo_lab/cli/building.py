@@ -1,7 +1,5 @@
 """Builds the environment, the model and the callbacks that a `RunSpec` describes, and tries the variant once."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any

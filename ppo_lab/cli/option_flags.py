@@ -1,7 +1,5 @@
 """Makes a flag for each option of a variant. The option's type annotation decides how its text is read."""
 
-from __future__ import annotations
-
 import dataclasses
 import types
 import typing

@@ -1,7 +1,5 @@
 """The argument parser, which makes flags from `Setting`s and reports a mistake in one line."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Trains a new run or resumes a stored one, and prints its progress and its result."""
 
-from __future__ import annotations
-
 import os
 import shlex
 import sys

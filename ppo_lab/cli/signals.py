@@ -1,7 +1,5 @@
 """Handles signals at the command line. The first one saves the run and exits, and a second Ctrl-C exits at once."""
 
-from __future__ import annotations
-
 import os
 import signal
 import threading

@@ -1,7 +1,5 @@
 """Steps several Gymnasium environments, and writes the results into arrays. Imports neither torch nor SB3."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Describes how an environment was made, for a run's config.json and in order to make another like it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

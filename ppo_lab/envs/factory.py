@@ -1,7 +1,5 @@
 """Makes one Gymnasium environment with its wrappers. It imports torch and SB3 only for Atari's wrappers."""
 
-from __future__ import annotations
-
 import inspect
 import time
 from array import array

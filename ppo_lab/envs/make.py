@@ -1,7 +1,5 @@
 """`make_env`, which makes an SB3 `VecEnv` on any of the backends."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Reads, writes and merges the running statistics of `VecNormalize`, as plain data."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -4,8 +4,6 @@
 passes the outcome through the wrapper's own `step_wait`. Then it undoes what that did to the paused ones.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial

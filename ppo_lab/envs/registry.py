@@ -1,7 +1,5 @@
 """Looks environments up in Gymnasium's registry, and sends registrations to other processes."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module

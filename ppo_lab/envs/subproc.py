@@ -1,7 +1,5 @@
 """Partial steps on SB3's SubprocVecEnv."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 from weakref import WeakKeyDictionary

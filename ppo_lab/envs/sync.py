@@ -1,7 +1,5 @@
 """The `sync` backend, which steps its environments in this process."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

@@ -1,7 +1,5 @@
 """Adapts a Gymnasium `VectorEnv`, which SB3 does not take."""
 
-from __future__ import annotations
-
 import time
 import warnings
 from collections.abc import Sequence

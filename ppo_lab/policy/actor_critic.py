@@ -1,7 +1,5 @@
 """Runs an SB3 policy as an actor and a critic, each of which can be called without the other."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext

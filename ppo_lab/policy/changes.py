@@ -1,7 +1,5 @@
 """Finds what a variant's `setup` has changed in a policy. That decides whether plain SB3 can load the model."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Translates the spaces that SB3 refuses or misreads into ones that it handles."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """The `locals` that SB3's callbacks read. Entries that are costly are computed only when a callback reads them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, ItemsView, Iterator, ValuesView
 from typing import Any
 

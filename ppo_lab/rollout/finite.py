@@ -1,7 +1,5 @@
 """Finds a NaN or an infinity in what the environments return, and says where it came from."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import isfinite

@@ -1,7 +1,5 @@
 """Checkpoint files. A checkpoint is a model file with one more member, which holds the `TrainState`."""
 
-from __future__ import annotations
-
 import io
 import logging
 import zipfile

@@ -1,7 +1,5 @@
 """Reads and writes a run's config.json, and tells whether a folder is free for a run. Imports neither torch nor SB3."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math

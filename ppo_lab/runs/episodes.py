@@ -1,7 +1,5 @@
 """A run's episodes.csv."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

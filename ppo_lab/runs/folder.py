@@ -1,7 +1,5 @@
 """The files of one run's folder, and its lock."""
 
-from __future__ import annotations
-
 import logging
 import os
 import pickle

@@ -1,7 +1,5 @@
 """The layout of a model file: SB3's zip file, with three members of ours that plain SB3 ignores."""
 
-from __future__ import annotations
-
 import base64
 import io
 import json

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,12 +40,11 @@ class ModelSaver:
         states: dict[str, Any] = {}
         if variant.actor_changes:
             states = {NEEDS_VARIANT: {}}
-            if model._trainer.is_first("needs its variant"):
-                warnings.warn(
-                    f"The variant {variant.name} changes the policy's {', '.join(variant.actor_changes)}, so this "
-                    "model loads only with that variant, and not in plain SB3.",
-                    stacklevel=3,
-                )
+            model._trainer.say_once(
+                partial(warnings.warn, stacklevel=4),
+                f"The variant {variant.name} changes the policy's {', '.join(variant.actor_changes)}, so this model "
+                "loads only with that variant, and not in plain SB3.",
+            )
         elif variant.changes_layers:  # plain SB3 gets the trained actor, with a critic of the shape that it expects
             extras.state["parameters"] = model.get_parameters()
             states = variant.original_policy.with_actor_of(model.policy)

@@ -1,7 +1,5 @@
 """Parses values that are written as Python or JSON, such as `dict(net_arch=[64, 64])`. No code is ever run."""
 
-from __future__ import annotations
-
 import ast
 import math
 import operator

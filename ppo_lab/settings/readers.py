@@ -1,7 +1,5 @@
 """Readers turn the text of a flag, or a value in a preset, into the value of a setting."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

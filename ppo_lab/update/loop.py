@@ -1,7 +1,5 @@
 """The loop over epochs and minibatches, which is the same for every engine, and the statistics that it gathers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The optimizers of an update's phases. Each lasts from update to update, under its phase's name."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Remembers the Python attributes of some objects, in order to notice a change to them and to undo it."""
 
-from __future__ import annotations
-
 import random
 import sys
 from collections import deque
@@ -9,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from inspect import isclass, isroutine
 from operator import is_
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from torch import Generator, Tensor, nn
@@ -23,7 +21,7 @@ class AttributeSnapshot:
     """The attributes of `owners` and of their submodules, as they are now. Trials and graph captures use it.
 
     It follows them a few levels deep: into containers, small arrays, random generators and the user's own objects. It
-    does not look into tensors.
+    does not look into tensors. As a context, it restores the attributes afterwards.
     """
 
     def __init__(self, owners: Iterable[object]) -> None:
@@ -42,6 +40,12 @@ class AttributeSnapshot:
     def restore(self) -> None:
         for undo in self._undos:
             undo()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.restore()
 
     def _follow(self, label: str, live: Any, depth: int) -> None:
         if isinstance(live, (int, float, str, Tensor, nn.Module)) or id(live) in self._seen or depth > _MAX_DEPTH:

@@ -5,8 +5,6 @@ it names, and follows those into closures, containers, modules, objects and furt
 by name alone, so the search may include a value that is never read. That costs time, and is never wrong.
 """
 
-from __future__ import annotations
-
 import builtins
 import sys
 import types

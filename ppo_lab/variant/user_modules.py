@@ -3,8 +3,6 @@
 They count as part of the variant's source: a run keeps copies of them, and an edit to one makes a new arm.
 """
 
-from __future__ import annotations
-
 import ast
 import os
 import re

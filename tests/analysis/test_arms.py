@@ -92,6 +92,7 @@ def later_release(monkeypatch, tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_a_released_sweep_carries_on_in_a_later_release(here, later_release, capsys):
     """Seed 0 of both arms had finished, and seed 1 of the first had been interrupted."""
     shutil.copytree(ROOT / "tests/fixtures/sweep-format-1", here, dirs_exist_ok=True)
@@ -122,6 +123,7 @@ def test_a_later_flag_counts_once_it_is_given(here, later_release):
     assert requests[0] == requests[1] != requests[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_module_that_a_variant_imports_is_part_of_it(here, layout, capsys):
     statement, lazily, others, edited = LAYOUTS[layout]
@@ -146,6 +148,7 @@ def test_a_module_that_a_variant_imports_is_part_of_it(here, layout, capsys):
     assert lab("resume --total-timesteps 96", run) == 0  # from its copies
 
 
+@pytest.mark.slow
 def test_a_sweep_starts_no_run_after_its_variant_was_edited(here, capsys):
     edit = "open('my_losses.py', 'a').write('WEIGHT = 2\\n')"
     write(here / "my_losses.py", LOSS.format(weight=1))
@@ -155,6 +158,7 @@ def test_a_sweep_starts_no_run_after_its_variant_was_edited(here, capsys):
     assert [path.parent.name for path in here.rglob("model.zip")] == ["seed-0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_older", [0, 1, 2])
 def test_compare_names_an_arm_whose_older_runs_did_not_train_its_layers(here, n_older, capsys):
     shutil.copy(ROOT / "tests/fixtures/sweep-format-1/layer_norm.py", here)
@@ -176,6 +180,7 @@ def test_two_variants_each_get_the_module_beside_them(here):
     assert [model.logger.name_to_value["train/value_loss"] > 0 for model in models] == [False, True]
 
 
+@pytest.mark.slow
 def test_the_console_script_finds_the_working_directorys_modules(here):
     write(here / "my_losses.py", LOSS.format(weight=1))
     write(here / "variants/mine.py", IMPORTING.format(statement="from my_losses import loss", lazily=""))

@@ -30,6 +30,7 @@ def fake(root, name, returns, status="finished", first_seed=0, **settings):
         (folder / "episodes.csv").write_text(f"header\n10,0,1,10,0.5\n60,0,{value},10,2\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", DRAWS)
 @pytest.mark.parametrize("seeds", [(5, 5), (5, 5, 5, 5, 5), (10, 10), (20, 5)], ids=str)
 def test_identical_arms_seldom_have_a_winner(draw, seeds):
@@ -116,6 +117,7 @@ def test_a_curve_is_the_mean_of_the_episodes_near_each_point(tmp_path):
     assert (places[-1], middle[1]) == (1000, np.mean(range(20, 40)))
 
 
+@pytest.mark.slow
 def test_a_thousand_runs_are_read_without_torch(here):
     for arm in range(10):
         fake(here, f"arm{arm}", range(100), gamma=arm / 10)

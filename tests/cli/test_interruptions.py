@@ -27,6 +27,8 @@ from tests.files import config, episodes
 from tests.helpers import SMALL, Hooks, build, gap
 from tests.processes import started
 
+pytestmark = pytest.mark.slow
+
 RUN = "runs/CartPole-v1/a/seed-0"
 
 

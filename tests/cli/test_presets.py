@@ -123,6 +123,7 @@ def test_a_damaged_preset_is_read_or_refused(here):
     check()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [name for name in TUNED if not name.endswith("v4")])
 def test_every_tuned_entry_trains(here, env):
     env = env.replace("atari", "ALE/Pong-v5")
@@ -158,6 +159,7 @@ def test_networks_by_flag(here):
     assert torch.allclose(square @ square.T, 2 * torch.eye(8, device=square.device), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_plain_sb3_loads_what_presets_and_flags_made(here):
     write(here / "zoo.yml", PRESET)
     write(here / "nets.py", "from stable_baselines3.common import policies, torch_layers\n"

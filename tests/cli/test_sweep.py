@@ -10,6 +10,8 @@ from tests.files import DUAL_CLIP, config, write
 from tests.helpers import gap
 from tests.processes import isolated, started, wait_for
 
+pytestmark = pytest.mark.slow
+
 # Dies at the given step, once for each seed in `seeds`.
 MORTAL = """
 import os, signal
@@ -104,7 +106,6 @@ def test_an_interrupted_sweep_saves_its_runs(here):
     assert [config(here / "runs/CartPole-v1" / name)["status"] for name in folders(here)] == ["interrupted"] * 2
 
 
-@pytest.mark.slow
 def test_a_sweep_on_ray_gives_the_same_weights_and_survives_a_killed_worker(here):
     write(here / "tools/mortal.py", MORTAL.format(mark=str(here / "died"), step=40, seeds=[1]))
     write(here / "ideas/mine.py", f"import neighbour\n{DUAL_CLIP}")

@@ -82,6 +82,7 @@ def test_options_become_flags_by_their_annotations(here, capsys):
     assert "--critic-batch-size" in listed
 
 
+@pytest.mark.slow
 def test_environment_flags_and_callbacks(here):
     write(
         here / "stopper.py",
@@ -156,6 +157,7 @@ def test_any_expression_is_read_or_refused(text):
     assert isinstance(value, (int, float, str, list, tuple, dict, type(None)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", sorted((ROOT / "variants").glob("[!_]*.py")), ids=lambda path: path.stem)
 def test_each_variant_runs_as_a_script_and_loads_by_name(here, monkeypatch, script):
     monkeypatch.setattr(sys, "argv", [str(script), *QUICK.split(), "--name", "a"])
@@ -171,6 +173,7 @@ def test_help_and_the_package_import_neither_torch_nor_sb3():
     assert "--max-mult" in python("-c", script).stdout
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_rate_and_return(here, capsys, monkeypatch):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")

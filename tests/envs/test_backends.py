@@ -45,6 +45,7 @@ def test_steps_equal_dummy_vec_envs(backend, space):
         same_steps(ours, theirs, 20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1"])
 def test_plain_sb3_ends_on_the_same_bytes(backend, env_id):
     with closing(ppo_lab.make_env(env_id, 3, backend=backend)) as ours:
@@ -55,6 +56,7 @@ def test_plain_sb3_ends_on_the_same_bytes(backend, env_id):
     assert gap(*models) == 0
 
 
+@pytest.mark.slow
 def test_atari_is_preprocessed_as_by_sb3(backend):
     pytest.importorskip("ale_py")
     with closing(ppo_lab.make_env("ALE/Pong-v5", 2, backend=backend, seed=0, atari=True, frame_stack=4)) as ours:

@@ -45,6 +45,7 @@ def step(env, actions, mask):
     return env.step(actions) if mask is None else partial_step(env, actions, mask)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The environment is already wrapped")
 @pytest.mark.parametrize("wrappers", WRAPPERS)
 @given(masks=MASKS, seed=st.integers(0, 99))
@@ -72,6 +73,7 @@ def test_each_environment_steps_as_it_would_alone(backend, wrappers, masks, seed
                 assert infos[index]["episode"]["r"] == pytest.approx(episode["r"], abs=1e-5)
 
 
+@pytest.mark.slow
 @given(masks=MASKS)
 def test_the_normaliser_counts_the_steps_taken_and_no_others(backend, masks):
     env = sb3.VecNormalize(backend, norm_obs_keys=["vector"], gamma=0.5)
@@ -120,6 +122,7 @@ def test_a_bad_mask_is_refused(mask):
         partial_step(sb3.DummyVecEnv([Noise] * N), np.zeros(N), mask)
 
 
+@pytest.mark.slow
 def test_pausing_trains_alike_on_every_backend():
     models = []
     for make in BACKENDS.values():

@@ -16,6 +16,7 @@ from tests.toys import VECTOR, Noise, Scripted
 MAKE = partial(Noise, spaces.Dict(a=VECTOR, b=spaces.Discrete(3)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", AutoresetMode)
 @pytest.mark.parametrize("kind", [partial(SyncVectorEnv, copy=False), partial(AsyncVectorEnv, context="spawn")])
 def test_every_mode_trains_as_single_environments_do(kind, mode):

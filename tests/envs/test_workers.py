@@ -15,7 +15,7 @@ import ppo_lab
 from tests.helpers import ROOT, SMALL
 from tests.toys import Noise
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 PARENT = """
 import signal, sys, time, numpy as np, ppo_lab

@@ -101,7 +101,7 @@ def test_a_changed_actor_never_loads_as_another_policy(change, here):
     assert len(caught) == 1
     with pytest.raises((ValueError, RuntimeError), match=r"needs its PPO Lab variant|state_dict"):
         sb3.PPO.load("m", device="cpu")
-    with pytest.raises(ValueError, match="needs the variant 'test_changed_policies', which changes its"):
+    with pytest.raises(ValueError, match="needs the variant 'test_changes', which changes its"):
         ppo_lab.PPO.load("m")
     with pytest.raises(ValueError, match="would be another policy"):
         ppo_lab.PPO.load("m", variant="spo")

@@ -81,6 +81,7 @@ def test_values_come_in_bounded_chunks(engine, monkeypatch):
     assert max(sizes) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize(("truncates", "worth"), [(True, 10), (False, 4.0951)])
 def test_the_critic_learns_the_value_under_a_time_limit(truncates, worth, engine):

@@ -53,6 +53,7 @@ def test_returns_are_raw_and_the_saved_statistics_apply_frozen(here, capsys):
     assert np.allclose(tape["rewards"], np.concatenate([rewards for _, rewards in expected]), atol=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--use-sde --frame-stack 2", "--backend tensor"])
 def test_sampling_is_seeded(here, flags):
     assert lab(f"{PENDULUM} {flags} --eval-episodes 0") == 0
@@ -63,6 +64,7 @@ def test_sampling_is_seeded(here, flags):
     assert not np.allclose(first, likeliest, atol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("video", "backend"), [("a.gif", "tensor"), ("a.mp4", "sync")])
 def test_a_video_has_a_frame_a_step(here, video, backend):
     imageio = pytest.importorskip("imageio.v3")
@@ -161,6 +163,7 @@ class Returning:
         return np.array([2 if gap > 4 else 3 if gap < -4 else 0 for gap in gaps]), None
 
 
+@pytest.mark.slow
 def test_atari_is_evaluated_in_whole_games_under_the_wrappers_of_training():
     pytest.importorskip("ale_py")
     training = ppo_lab.make_env("BreakoutNoFrameskip-v4", 2, atari=True)

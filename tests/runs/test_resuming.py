@@ -21,10 +21,10 @@ from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
 
 import ppo_lab
 from benchmarks import kills, leaks
-from ppo_lab import algorithm
 from ppo_lab.errors import Diverged, UsageError
 from ppo_lab.rollout.loop import StoppingRule
 from ppo_lab.runs.checkpoints import checkpoints_of, read_checkpoint
+from ppo_lab.update.updater import Updater
 from ppo_lab.variant.loading import builtin_folder
 from tests.cli.helpers import QUICK, lab
 from tests.files import DUAL_CLIP, config, curves, episodes, write
@@ -44,7 +44,7 @@ def on_tensors(env="CartPole-v1", made=None, engine="auto", **settings):
 def interrupt(model, folder, total, where="rollout", after=150, **keywords):
     """As a Ctrl-C would, in the middle of a stage."""
 
-    owner, name = (StoppingRule, "mask") if where == "rollout" else (algorithm, "scalars")
+    owner, name = (StoppingRule, "mask") if where == "rollout" else (Updater, "summarize")
     real = getattr(owner, name)
 
     def strike(*args):
@@ -72,12 +72,14 @@ def assert_resumes_exactly(folder, where, **settings):
     assert [config(folder / "stopped")[name] for name in names] == [config(folder / "alone")[name] for name in names]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_a_resumed_run_ends_on_the_same_bytes(tmp_path, engine, variant):
     assert_resumes_exactly(tmp_path, "update", engine=engine, variant=variant, max_mult=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -263,6 +265,7 @@ def _short_episodes(monkeypatch):
     monkeypatch.setattr(gymnasium.spec("Pendulum-v1"), "max_episode_steps", 5)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_short_episodes")
 @pytest.mark.parametrize("name", ["config.json", "checkpoints/*.zip", "model.zip", "vecnormalize.pkl", "episodes.csv"])
 def test_damaged_files_never_give_a_traceback(here, name):
@@ -315,6 +318,7 @@ def test_a_config_has_limits(here, capsys, text, limit):
     assert limit in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_says_how_to_resume_and_the_lock_goes_with_its_holder(here, capsys, number):
     folder = here / "runs/CartPole-v1/a/seed-0"
@@ -330,6 +334,7 @@ def test_a_signal_saves_and_says_how_to_resume_and_the_lock_goes_with_its_holder
     assert lab(f"resume {folder} --total-timesteps {saved + 32}") == 0
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_stops_at_once(here):
     stubborn = "import time\ndef make():\n  while True:\n    try: print(flush=True); time.sleep(99)"
     stubborn += "\n    except KeyboardInterrupt: pass"

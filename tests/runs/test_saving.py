@@ -39,6 +39,7 @@ class Mine(ppo_lab.Variant):
 """
 
 
+@pytest.mark.slow
 def test_plain_sb3_loads_every_variant_and_space(here):
     models = [build(variant=name) for name in variant_files()]
     models += [build(**settings, engine="rehearsal", max_mult=2) for settings in variants.ALL.values()]
@@ -61,6 +62,7 @@ def test_sb3s_file_trains_on_here(engine, tmp_path):
     assert gap(ours, theirs) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("name", ["split", "both", "KlPenalty", "Auxiliary"])
 def test_a_loaded_model_trains_on_as_the_saved_one_does(name, engine):

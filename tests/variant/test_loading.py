@@ -108,6 +108,7 @@ class Half(ppo_lab.Variant):
 """
 
 
+@pytest.mark.slow
 def test_a_script_without_a_main_guard_resumes_without_training_again(here):
     write(here / "half.py", HALF + "from ppo_lab import main as start\nstart(Half)\n")
     python("half.py", *QUICK.split(), "--name", "a")
@@ -116,6 +117,7 @@ def test_a_script_without_a_main_guard_resumes_without_training_again(here):
     assert list(here.glob("runs/*/*/seed-*")) == [folder]
 
 
+@pytest.mark.slow
 def test_a_script_that_trains_by_itself_is_never_run_again(here):
     training = "ppo_lab.PPO('MlpPolicy', 'CartPole-v1', n_steps=64, n_epochs=1, variant=Half).learn(64, run_dir='a')"
     write(here / "half.py", f"{HALF}# No ppo_lab.main(Half) under __main__ here.\n{training}\n")

@@ -1,7 +1,5 @@
 """Group runs into arms, and say which differ from the baseline: with a table, curves, and a test."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Double the replicas until throughput stops rising or memory would run out, and recommend a count."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Serve environments to a RemoteVecEnv, or to `ppo-lab train --remote`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial

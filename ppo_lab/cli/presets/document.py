@@ -1,7 +1,5 @@
 """Reads a preset's YAML file in any common encoding, with limits on its size and depth."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from pathlib import Path

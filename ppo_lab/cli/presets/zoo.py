@@ -1,7 +1,5 @@
 """Converts a preset's entry, in RL Zoo's format, to values of flags."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path

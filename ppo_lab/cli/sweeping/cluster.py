@@ -3,8 +3,6 @@
 The user's files are sent with each job and the run's folder is sent back, so no shared disk is needed.
 """
 
-from __future__ import annotations
-
 import io
 import json
 import logging

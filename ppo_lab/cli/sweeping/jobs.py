@@ -1,7 +1,5 @@
 """One run of a sweep, in a form that can be sent to another process."""
 
-from __future__ import annotations
-
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager

@@ -1,7 +1,5 @@
 """Runs a sweep's jobs on this machine. Each gets its own process, forked from one that has done the imports."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import signal

@@ -1,13 +1,11 @@
 """Checks, before a capture, that replaying a function would do the same as calling it."""
 
-from __future__ import annotations
-
 import re
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -55,7 +53,7 @@ class TraceResult:
 
 def audit(capturable: Capturable, backend: Backend) -> TraceResult:
     """Run the function a few times, which also warms it up. Raises `UnsupportedError` if it cannot be captured."""
-    with one_at_a_time, _python_state(capturable) as attributes:
+    with one_at_a_time, AttributeSnapshot(capturable.owners) as attributes:
         first = trace(capturable, backend).tracer
         first.writes.clear()
         if changed := attributes.changed():
@@ -132,15 +130,6 @@ def first_difference(one: OpTracer, other: OpTracer) -> str | None:
     return next((place for place in places if is_users_file(place.rpartition(":")[0])), places[0])
 
 
-@contextmanager
-def _python_state(capturable: Capturable) -> Iterator[AttributeSnapshot]:
-    attributes = AttributeSnapshot(capturable.owners)
-    try:
-        yield attributes
-    finally:
-        attributes.restore()
-
-
 def _host_tensors(capturable: Capturable, backend: Backend) -> set[int]:
     """In a rehearsal, the ids of the tensors that `module.to("cuda")` would leave on the host. On a GPU, none."""
     modules = [module for module in with_submodules(capturable.owners) if isinstance(module, nn.Module)]
@@ -170,7 +159,7 @@ def _locate(capturable: Capturable, backend: Backend, name: str | None = None) -
         return on_line
 
     debugger = sys.gettrace()
-    with backend.side_stream(), capturable.context(), _python_state(capturable) as attributes:
+    with backend.side_stream(), capturable.context(), AttributeSnapshot(capturable.owners) as attributes:
         try:
             sys.settrace(on_line)
             tracer.run(capturable.fn)

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppo_lab.engines.graphs.backend import Function
+from ppo_lab.engines.graphs.backend import Backend, Function
 from ppo_lab.utils.memory import available_bytes
 
 # Up to torch 2.11, the allocator of pinned memory keeps a pointer to a graph whose capture failed.
 _failed_graphs: list[torch.cuda.CUDAGraph] = []
 
 
-class Cuda:
+class Cuda(Backend):
     """The `Backend` of a GPU."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        super().__init__(device)
         self._index = torch.cuda.current_device() if device.index is None else device.index
         self._stream = torch.cuda.Stream(device)  # one for all graphs of a model: they share cuBLAS's workspace
         self._pools: dict[str, Any] = {}

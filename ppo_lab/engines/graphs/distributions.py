@@ -1,7 +1,5 @@
 """SB3's action distributions, rewritten with fewer operators for capture. They give the same numbers and draws."""
 
-from __future__ import annotations
-
 import copy
 import math
 from typing import Any, Self

@@ -72,9 +72,8 @@ class GraphEngine(Engine):
         if not any(isinstance(item, CapturedRolloutStep) for item in cache.items.values()):
             with self.context.variant.undone_afterwards(self.networks):
                 self.networks.policy.set_training_mode(False)
-                audit(
-                    CapturedRolloutStep(cache, device_step, self.context.values_with_acting).capturable, cache.backend
-                )
+                step = CapturedRolloutStep(cache, device_step, self.context.values_with_acting)
+                audit(step.capturable, cache.backend)
 
     def start_rollout(self) -> None:
         self._cache.evict_if_full()

@@ -5,8 +5,6 @@ log-probabilities, entropies and values are written out here, and autograd start
 through autograd whole.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -76,9 +74,8 @@ class CapturableUpdateStep(EagerUpdateStep):
         loss = weighted_sum(custom, batch) if custom else None
         by_sample: dict[int, Tensor] = {}
         with torch.no_grad():
-            terms = (
-                list(self._actor_terms(batch, per_sample, by_sample)) if self.inputs.phase.terms & ACTOR_TERMS else []
-            )
+            has_actor = self.inputs.phase.terms & ACTOR_TERMS
+            terms = list(self._actor_terms(batch, per_sample, by_sample)) if has_actor else []
             terms += [self._value_term(batch, per_sample)] if "value" in self._standard else []
         starts = [(term.output, term.derivative) for term in terms]
         starts += [] if loss is None else [(loss, torch.full_like(loss, share))]
@@ -87,9 +84,8 @@ class CapturableUpdateStep(EagerUpdateStep):
             torch.autograd.backward(outputs, derivatives, inputs=None if self._trains_all else self.trained)
         with torch.no_grad():
             by_sample |= {STAT_OF_TERM[term.name]: term.losses for term in terms}
-            stats = (
-                dict(zip(by_sample, torch.stack(list(by_sample.values())).mean(1), strict=True)) if by_sample else {}
-            )
+            means = torch.stack(list(by_sample.values())).mean(1) if by_sample else ()
+            stats = dict(zip(by_sample, means, strict=True))
             for term in terms:
                 loss = _add_weighted(loss, stats[STAT_OF_TERM[term.name]], term.weight)
         stats |= {index: custom[name].detach() for name, index in STAT_OF_TERM.items() if name in custom}

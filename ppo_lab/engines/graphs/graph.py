@@ -1,7 +1,5 @@
 """One captured function."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -82,12 +80,8 @@ class Graph:
                 return f"the operator {op.name()}"
         if not self.incomparable and not self._reads.changed() and self._kl_formulas == _KL_REGISTRY:
             return None
-        attributes = AttributeSnapshot(self._capturable.owners)
-        try:
-            with one_at_a_time:
-                place = first_difference(self._tracer, trace(self._capturable, self._backend).tracer)
-        finally:
-            attributes.restore()
+        with one_at_a_time, AttributeSnapshot(self._capturable.owners):
+            place = first_difference(self._tracer, trace(self._capturable, self._backend).tracer)
         if place is None and not self.incomparable:
             self._remember_reads()
         return place

@@ -1,7 +1,5 @@
 """An optimizer's step in a form that a graph can capture."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from itertools import chain
 from typing import Any

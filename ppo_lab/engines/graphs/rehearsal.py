@@ -2,34 +2,20 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ppo_lab.engines.graphs.backend import Function
+from ppo_lab.engines.graphs.backend import Backend, Function
 from ppo_lab.engines.graphs.tracer import OpTracer, TracedOp, tensors_in
 from ppo_lab.utils.snapshots import RngState
 
 
-class Rehearsal:
+class Rehearsal(Backend):
     """The `Backend` that replays a list of traced operators.
 
     As in a real graph, Python values are frozen, tensors keep their addresses, and each replay overwrites the outputs.
     """
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-
-    def staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.zeros(shape, dtype=dtype)
-
-    def side_stream(self) -> AbstractContextManager[Any]:
-        return nullcontext()
-
-    def forbidding_syncs(self) -> AbstractContextManager[Any]:
-        return nullcontext()
 
     def capture(
         self, fn: Function, pool: str, generators: Sequence[torch.Generator] = ()
@@ -49,15 +35,6 @@ class Rehearsal:
                 if result.is_floating_point():
                     result.fill_(math.nan)
         return lambda: replay(ops), outputs
-
-    def wait(self) -> None:
-        """A replay has ended when it returns."""
-
-    def release(self) -> None:
-        """There are no pools."""
-
-    def free_bytes(self) -> float:
-        return math.inf
 
 
 def replay(ops: list[TracedOp]) -> None:

@@ -1,7 +1,5 @@
 """Runs a function while noting each torch operator, in order to find hazards, undo the run, compare it or replay it."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Collection
 from functools import cache

@@ -3,8 +3,6 @@
 They are two so that the loop can check `target_kl`, and average the gradient over ranks, in between.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Gradient clipping and Adam, in place on torch's parameters and optimizer state."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 

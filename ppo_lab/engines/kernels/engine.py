@@ -96,10 +96,8 @@ class KernelEngine(Engine):
     def update_step(self, inputs: PhaseInputs) -> KernelUpdateStep:
         require_cleared_gradients(inputs)
         phase = inputs.phase
-        trained, size = (
-            [id(p) for p in phase.parameters if p.requires_grad],
-            inputs.samples.minibatches(phase.batch_size)[0],
-        )
+        trained = [id(p) for p in phase.parameters if p.requires_grad]
+        size = inputs.samples.minibatches(phase.batch_size)[0]
         key = (phase.terms, size, trained, list(map(id, phase.clip_apart)))
         known, step = self._update_steps.get(phase.name, (None, None))
         if step is None or known != key:

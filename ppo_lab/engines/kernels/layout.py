@@ -1,7 +1,5 @@
 """Reads an SB3 policy as two lists of dense layers, or says why the kernels cannot run it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple

@@ -5,8 +5,6 @@ So the kernels only ever get NumPy arrays that we keep alive. Usually the tensor
 and nothing needs copying. Any other tensor is copied to its array before the kernels read, and back after they write.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from weakref import WeakValueDictionary
 

@@ -1,7 +1,5 @@
 """The Python side of the kernels: the memory of an MLP, running it, and the action distribution."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from itertools import pairwise
 
@@ -50,18 +48,11 @@ class MlpBuffers:
         self.trained = any(parameter in grads for parameter in self.parameters)
         self.weights = Mirror([weights.get(parameter, parameter) for parameter in self.parameters])
         addresses = dict(zip(self.parameters, self.weights.addresses, strict=True))
-        self._table = np.array(
-            [
-                [
-                    *pair[0].shape[::-1],
-                    _ACTIVATIONS[layer.activation],
-                    *(addresses[parameter] for parameter in pair),
-                    *(grads[parameter].data_ptr() if parameter in grads else 0 for parameter in pair),
-                ]
-                for layer, pair in zip(layers, pairs, strict=True)
-            ],
-            dtype=np.int64,
-        )
+        self._table = np.zeros((len(layers), dense.COLUMNS), np.int64)
+        for row, layer, pair in zip(self._table, layers, pairs, strict=True):
+            row[[dense.OUTPUTS, dense.INPUTS, dense.ACTIVATION]] = *pair[0].shape, _ACTIVATIONS[layer.activation]
+            row[[dense.WEIGHT, dense.BIAS]] = [addresses[parameter] for parameter in pair]
+            row[[dense.WEIGHT_GRAD, dense.BIAS_GRAD]] = [grads[p].data_ptr() if p in grads else 0 for p in pair]
         self.depth = int(self._table[0, dense.INPUTS])
         self.size = sum(weight.numel() for weight, _ in pairs)
         *hidden, self._width = self._table[:, dense.OUTPUTS].tolist()

@@ -5,8 +5,6 @@ tasks and then works through them itself. Helper threads take the tasks that the
 helper to start. The split depends on the shapes alone, so the results are the same bytes for any number of threads.
 """
 
-from __future__ import annotations
-
 import ctypes
 import os
 import sys

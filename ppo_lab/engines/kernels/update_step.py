@@ -207,9 +207,7 @@ class KernelUpdateStep:
             if grad is not None:
                 self._grads[parameter] += grad
                 self._reached.add(parameter)
-                self.reached_networks |= any(
-                    parameter is own for own in (*self.actor.parameters, *self.critic.parameters)
-                )
+                self.reached_networks |= parameter in {*self.actor.parameters, *self.critic.parameters}
         pairs = zip(block.leaves, grads, strict=False)
         return {name: grad.contiguous().numpy() for name, grad in pairs if grad is not None}
 

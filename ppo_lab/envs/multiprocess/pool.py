@@ -1,7 +1,5 @@
 """The parent's side of the worker processes: it starts them, sends them requests, and ends them."""
 
-from __future__ import annotations
-
 import os
 import pickle
 import select

@@ -1,7 +1,5 @@
 """How the parent and its workers talk: arrays in shared memory, and short messages. Imports neither torch nor SB3."""
 
-from __future__ import annotations
-
 import math
 import mmap
 import os

@@ -1,7 +1,5 @@
 """The `VecEnv` of the `workers` backend."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Callable, Sequence

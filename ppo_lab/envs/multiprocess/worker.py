@@ -3,8 +3,6 @@
 It is a fresh interpreter, so the user's script is not run again and needs no main guard.
 """
 
-from __future__ import annotations
-
 import os
 import pickle
 import signal

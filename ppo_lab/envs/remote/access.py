@@ -1,7 +1,5 @@
 """Checks the address of a server, and makes and reads the keys that any address but loopback needs."""
 
-from __future__ import annotations
-
 import ipaddress
 import os
 import re

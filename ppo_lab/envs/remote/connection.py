@@ -1,7 +1,5 @@
 """A client's connection to one server."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Serving environments to one client at a time."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable

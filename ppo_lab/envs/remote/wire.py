@@ -1,7 +1,5 @@
 """The protocol's messages, and how values and spaces are encoded. A message can never name or build a Python object."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

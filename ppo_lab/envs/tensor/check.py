@@ -1,7 +1,5 @@
 """Checks a user's `TensorEnv`, and says what is wrong with it."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from copy import deepcopy

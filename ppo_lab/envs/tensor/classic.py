@@ -1,7 +1,5 @@
 """Gymnasium's classic control tasks, from their equations. A state has the columns of Gymnasium's `state`."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

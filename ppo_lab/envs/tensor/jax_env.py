@@ -1,7 +1,5 @@
 """Stateless JAX environments as TensorEnvs. Arrays cross over DLPack, without a copy."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any

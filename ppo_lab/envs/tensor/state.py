@@ -1,7 +1,5 @@
 """Saves and restores the running episodes of tensor environments, for checkpoints. Other environments cannot."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any

@@ -1,7 +1,5 @@
 """Tensor environments as an ordinary SB3 `VecEnv`."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any

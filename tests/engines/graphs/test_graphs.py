@@ -21,6 +21,8 @@ from tests import variants
 from tests.helpers import GRAPHS, Hooks, against_eager, build, device_of, gap, updater_of, weights
 from tests.layers import Layer, extractor, numpy_random, python_random
 
+pytestmark = pytest.mark.slow
+
 SCHEDULES = {
     "learning_rate": lambda left: 2e-4 + 1e-3 * left,
     "clip_range": lambda left: 0.01 + 0.1 * left,

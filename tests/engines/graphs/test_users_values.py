@@ -32,6 +32,8 @@ from tests.envs.tensor.toys import Walk
 from tests.helpers import GRAPHS, SMALL, Hooks, build, device_of, gap
 from tests.layers import Layer, extractor, numpy_random, python_random
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 WEIGHT = 1.0
 

@@ -79,6 +79,7 @@ def test_an_observation_of_the_wrong_size_never_reaches_raw_memory():
         build(case="multi_binary")._trainer.engines.act(np.array([0, 4]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["ppo", "spo", "ppo_split_optim"])
 def test_the_bytes_do_not_depend_on_threads_or_their_timing(variant, monkeypatch):
     def trained(threads):
@@ -153,6 +154,7 @@ def test_a_full_disk_only_costs_the_cache(compile_afresh, monkeypatch):
     assert compile_afresh()(1) == 2
 
 
+@pytest.mark.slow
 def test_each_processor_has_cache_files_of_its_own():
     script = "from ppo_lab.engines.kernels import dense; print(dense.tanh.py_func.__qualname__)"
     other = python("-c", script, env=os.environ | {"NUMBA_CPU_NAME": "generic"}).stdout.strip()

@@ -41,6 +41,7 @@ def during(owner, name, calls, action, monkeypatch):
     monkeypatch.setattr(owner, name, patched)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", CPU_ENGINES)
 @pytest.mark.parametrize("optimizer", [torch.optim.Adam, torch.optim.RMSprop])
 @pytest.mark.parametrize("which", TENSORS)
@@ -71,6 +72,7 @@ def test_after_epoch_sees_every_step_of_weights_that_moved_during_the_epoch(monk
     assert torch.allclose(torch.stack(seen[:epochs]), torch.stack(seen[epochs:]), atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", CPU_ENGINES)
 @pytest.mark.parametrize("listening", [False, True])
 def test_weights_that_move_in_mid_rollout_still_act(listening, engine, monkeypatch):

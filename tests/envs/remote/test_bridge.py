@@ -28,6 +28,8 @@ from tests.helpers import CASES, SMALL, gap
 from tests.processes import started
 from tests.toys import Noise, numbers
 
+pytestmark = pytest.mark.slow
+
 SPACES = {name: case[1:3] for name, case in CASES.items() if "sde" not in name} | {
     "tuple": (spaces.Tuple([spaces.Discrete(3, start=-1), spaces.Box(-1, 1, (2,))]), spaces.Discrete(3, start=-1)),
     "grids": (spaces.MultiDiscrete([[2, 3], [4, 5]]), spaces.MultiBinary([2, 2])),
@@ -95,7 +97,6 @@ def test_training_ends_on_the_same_bytes_for_each_client(make):
                 assert gap(make("MlpPolicy", env, device="cpu", **SMALL).learn(200), local) == 0
 
 
-@pytest.mark.slow
 def test_pong_ends_on_the_same_bytes_and_episodes():
     found = bridge.both_ways(seed=0, n_envs=2, steps=256, frames=400, n_steps=64, batch_size=64, n_epochs=1)
     assert found["same_weights"]

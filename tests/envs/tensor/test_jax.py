@@ -6,6 +6,8 @@ from gymnasium import spaces
 import ppo_lab
 from ppo_lab.envs import TensorVecEnv, from_gymnax, from_jax
 
+pytestmark = pytest.mark.slow
+
 jax = pytest.importorskip("jax")
 gymnax = pytest.importorskip("gymnax")
 jnp = jax.numpy
