@@ -75,7 +75,7 @@ def guarding(workload: str, steps: int) -> float:
     seen, earned = model._last_obs, model.rollout_buffer.rewards
 
     def update() -> None:
-        trainer = model._trainer
+        trainer = model._lab_trainer
         with trainer.guard.guarding_rollout(model), trainer.guard.guarding_update(model, trainer.weights(model)):
             looks_finite(earned)
 

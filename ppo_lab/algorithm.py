@@ -118,15 +118,15 @@ class PPO(stable_baselines3.PPO):
         if isinstance(env, str):
             find_spec(env)
         ranks()  # under torchrun, this picks the GPU
-        self._trainer = Trainer(CombinedVariant(variant, variant_kwargs), device)
-        if defaults := self._trainer.variant.policy_defaults():
+        self._lab_trainer = Trainer(CombinedVariant(variant, variant_kwargs), device)
+        if defaults := self._lab_trainer.variant.policy_defaults():
             given["policy_kwargs"] = defaults | (policy_kwargs or {})
         given["device"] = device_for_engine(engine, device) or device
         super().__init__(**given)
         if isinstance(env, str) and self.env is not None:
             vars(self.env.unwrapped)["made_with"] = {"env": env}
         if _init_setup_model:
-            self._trainer.check_ready(self)
+            self._lab_trainer.check_ready(self)
 
     def learn(
         self,
@@ -156,7 +156,7 @@ class PPO(stable_baselines3.PPO):
         options = RunOptions(checkpoint_seconds, checkpoint_steps, eval_episodes, eval_every, log_interval, tb_log_name)
         if self.env is None:
             raise UsageError("The model has no environment. Pass one to load, or call set_env.")
-        trainer, given_callback = self._trainer, callback
+        trainer, given_callback = self._lab_trainer, callback
         trainer.start_learning(self)
         recorder = trainer.recorder_for(self, run_dir, reset_num_timesteps, options, eval_env)
         trainer.parallel.start(self, trainer.weights(self))
@@ -186,13 +186,13 @@ class PPO(stable_baselines3.PPO):
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
         """Fill the buffer with one rollout, its values and its advantages. False if the callback stopped training."""
-        loop = self._trainer.select_loop(self, rollout_buffer)
+        loop = self._lab_trainer.select_loop(self, rollout_buffer)
         return loop.collect_rollouts(self, env, callback, rollout_buffer, n_rollout_steps)
 
     def train(self) -> None:
         """Update the networks on the rollout in the buffer, and log the update's statistics."""
-        self._trainer.require_variant(self)
-        self._trainer.select_loop(self).train(self)
+        self._lab_trainer.require_variant(self)
+        self._lab_trainer.select_loop(self).train(self)
 
     def predict(
         self,
@@ -202,14 +202,14 @@ class PPO(stable_baselines3.PPO):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As SB3's, and also for the spaces that SB3's policies cannot take, such as a `Tuple`."""
-        translation = self._trainer.translation(self)
+        translation = self._lab_trainer.translation(self)
         actions, state = super().predict(translation.to_policy(observation), state, episode_start, deterministic)
         return translation.to_env(actions), state
 
     @property
     def engines(self) -> dict[str, str]:
         """The engine of each stage: "act", "values" and "update". Reading it chooses again if the policy changed."""
-        loop = self._trainer.select_loop(self)
+        loop = self._lab_trainer.select_loop(self)
         loop.select_engines(self)
         return loop.engine_notes()["engines"]
 
@@ -218,7 +218,7 @@ class PPO(stable_baselines3.PPO):
     ) -> None:
         """Write a file that plain SB3 loads too, unless a variant changed the actor. Under torchrun, rank 0 writes."""
         if ranks().rank == 0 or not isinstance(path, (str, os.PathLike)):
-            self._trainer.saver.save(self, path, partial(super().save, exclude=exclude, include=include))
+            self._lab_trainer.saver.save(self, path, partial(super().save, exclude=exclude, include=include))
 
     @classmethod
     def load(
@@ -234,14 +234,14 @@ class PPO(stable_baselines3.PPO):
         """As SB3's. Keywords override saved settings. A variant that came from a path or a class needs `variant=`."""
         extras = read_extras(path, custom_objects)
         keywords, variant, saver = prepare_loading(extras, device, custom_objects, kwargs)
-        keywords["_trainer"] = Trainer(variant, device, saver)  # SB3 sets the keywords as attributes
+        keywords["_lab_trainer"] = Trainer(variant, device, saver)  # SB3 sets the keywords as attributes
         model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **keywords)
         saver.finish_loading(model, variant_was_given=kwargs.get("variant") is not None)
         return model
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
         """As SB3's. From a file, it also sets the variant's tensors and optimizers."""
-        self._trainer.saver.set_parameters(self, load_path_or_dict, exact_match, device, super().set_parameters)
+        self._lab_trainer.saver.set_parameters(self, load_path_or_dict, exact_match, device, super().set_parameters)
 
     @classmethod
     def resume(
@@ -275,19 +275,20 @@ class PPO(stable_baselines3.PPO):
         super().set_random_seed(seed if seed is None else (seed + ranks().rank * self.n_envs) % 2**32)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_trainer": copy.copy(self._trainer)}  # even a shallow copy gets engines of its own
+        """Even a shallow copy gets a trainer and engines of its own."""
+        return vars(self) | {"_lab_trainer": copy.copy(self._lab_trainer)}
 
     # The rest are SB3's own private methods.
 
     def _setup_model(self) -> None:
-        self._trainer.setup(self, super()._setup_model)
+        self._lab_trainer.setup(self, super()._setup_model)
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return stable_baselines3.PPO._wrap_env(adapt_env(env), verbose, monitor_wrapper)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *OWN_SETTINGS, "_trainer"]
+        return [*super()._excluded_save_params(), *OWN_SETTINGS, "_lab_trainer"]
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = "ActorCriticPolicy") -> None:
         if self.engine == "eager":  # SB3's advice against MLPs on a GPU does not hold for captured graphs

@@ -108,7 +108,7 @@ def seed_environments(model: PPO, first: int) -> None:
 
 
 def _reseed_ranks(model: PPO) -> None:
-    """If the user's script has seeded torch or the environments itself, all ranks would collect the same data."""
+    """Reseed a rank whose torch or environment seed is rank 0's, as when the user's script has set it."""
     assert model.env is not None
     rank, mine = ranks().rank, (torch.get_rng_state().numpy().tobytes(), model.env.unwrapped._seeds[0])
     states, seeds = zip(*ranks().gather(mine), strict=True)

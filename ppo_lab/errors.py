@@ -81,7 +81,7 @@ def describe(error: BaseException, first_line_only: bool = False) -> str:
 
 @contextmanager
 def explained(what: str) -> Iterator[None]:
-    """Turn any exception into a `UsageError`.
+    """Raise an exception again as `UsageError("Cannot make <what>: ...")`, unless it is one of ours already.
 
     It wraps the set-up of a run, which fails only for what the user asked.
     """

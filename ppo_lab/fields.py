@@ -1,6 +1,7 @@
 """What a rollout stores for each step, and the flat form in which the update reads it.
 
-The buffers and the engines go by the table in `step_fields`, so they need no change for a new field.
+The buffers and the engines go by the table in `step_fields`, so they need no change for a new field. A collector
+must still write it, or it stays zero.
 """
 
 from collections.abc import Mapping

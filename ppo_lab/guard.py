@@ -82,7 +82,7 @@ class DivergenceGuard:
             self._rollback.restore(self._optimizers.all(model.policy))
 
     def forget_update_unless_at(self, step: int) -> None:
-        """A copy from another step dates from before the step count was reset, and must never be restored."""
+        """Discard the rollback copy unless it was taken at `step`. Any other predates a reset of the step count."""
         if self._rollback.step != step:
             self._rollback.step = None
 

@@ -54,7 +54,7 @@ class EngineContext:
     chunk_size: int
     """The most observations that `Engine.values` is given at once."""
     defers_values: bool
-    """Whether the critic gives an observation the same value at a later time, and in any batch."""
+    """Whether values may be computed after collection. For that, the critic must give the same later, in any batch."""
     values_with_acting: bool
     """Whether acting must also return the values."""
 
@@ -98,7 +98,7 @@ class Engine(ABC):
     """
 
     follows_policy = False
-    """Whether it calls the policy's own modules every time, so that a change to them takes effect unnoticed."""
+    """Whether it calls the policy's modules every time, so that a change to them applies without a new engine."""
     needs_device_storage = False
     """Whether its update needs the rollout on the device, at addresses that stay the same."""
 

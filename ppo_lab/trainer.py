@@ -281,17 +281,17 @@ class Trainer:
 
 
 def trainer_of(model: PPO) -> Trainer:
-    """How the rest of this package reaches a model's parts. It is not for users."""
-    return model._trainer
+    """The model's `Trainer`, for the command line. It is not public."""
+    return model._lab_trainer
 
 
 def announce_engines(model: PPO, say: Callable[[str], None]) -> None:
     """Say which engines run through `say`, so that `learn` does not."""
-    model._trainer.select_loop(model).announce(model, say)
+    model._lab_trainer.select_loop(model).announce(model, say)
 
 
 def _engine_notes(model: PPO) -> dict[str, dict[str, str]]:
-    return model._trainer.select_loop(model).engine_notes()
+    return model._lab_trainer.select_loop(model).engine_notes()
 
 
 def _log_update(model: PPO, runs: list[PhaseRun], logged: dict[str, float]) -> None:

@@ -96,7 +96,7 @@ def against_eager(engine, steps=96, callback=lambda: None, **settings):
 
 
 def updater_of(model, clip_range_vf=None):
-    trainer = model._trainer
+    trainer = model._lab_trainer
     return Updater(model, trainer.variant, trainer.optimizers, trainer.engines.networks, 0.2, clip_range_vf)
 
 

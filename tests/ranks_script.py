@@ -31,10 +31,10 @@ def stay_identical(engine, variant, source="CartPole-v1", **settings):
     rows, steps, calls, all_reduce = [], [], [], torch.distributed.all_reduce
 
     def compare(_=None):
-        one, other = group.gather((weights(model), model.num_timesteps, model._trainer.optimizers.gradient_steps))
+        one, other = group.gather((weights(model), model.num_timesteps, model._lab_trainer.optimizers.gradient_steps))
         assert torch.equal(one[0], other[0])
         assert one[1:] == other[1:]
-        steps.append(model._trainer.optimizers.gradient_steps)
+        steps.append(model._lab_trainer.optimizers.gradient_steps)
 
     torch.distributed.all_reduce = lambda flat: calls.append(1) or all_reduce(flat)
     model.learn(300, Hooks(start=compare, end=lambda _: rows.append(group.gather(model.rollout_buffer.pos))))

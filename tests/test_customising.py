@@ -204,7 +204,7 @@ def test_an_edit_too_fine_to_see_between_steps_ends_batching(caplog):
         model.policy.mlp_extractor.value_net[2].weight.data[0, 1] += 1
 
     model = build().learn(96, once(edit, "step")())
-    assert not model._trainer.engines.context.defers_values
+    assert not model._lab_trainer.engines.context.defers_values
     assert "edits the critic" in caplog.text
 
 
@@ -277,7 +277,7 @@ def test_callbacks_see_sb3s_locals(case, engine):
 
 def test_values_stay_batched_under_a_callback_that_does_not_read_them():
     model, batches = build(engine="eager"), []
-    engines = model._trainer.engines
+    engines = model._lab_trainer.engines
     values = engines.values
     engines.values = lambda observations: batches.append(len(observations)) or values(observations)
     model.learn(32, Hooks(step=lambda c: c.locals["rewards"]))

@@ -94,7 +94,7 @@ def test_an_update_that_spoils_the_weights_is_undone(engine, variant, update):
     model, before = build(engine=engine, variant=variant), []
 
     def moments():
-        states = (state for each in model._trainer.optimizers.all(model.policy) for state in each.state.values())
+        states = (state for each in model._lab_trainer.optimizers.all(model.policy) for state in each.state.values())
         return [state["exp_avg"].clone() for state in states if state["step"] > 0]
 
     def spoil(hooks):

@@ -46,7 +46,13 @@ def test_a_built_in_tensor_environment_is_still_at_its_released_path():
 def test_ppo_adds_only_its_settings_and_one_private_attribute_to_sb3s():
     ours, theirs = build().learn(32), build(sb3.PPO).learn(32)
     assert ppo_lab.PPO.__bases__ == (sb3.PPO,)
-    assert vars(ours).keys() - vars(theirs).keys() == {*OWN_SETTINGS, "_trainer"}
+    assert vars(ours).keys() - vars(theirs).keys() == {*OWN_SETTINGS, "_lab_trainer"}
+
+
+def test_a_subclass_may_have_a_trainer_of_its_own():
+    model = build()
+    model.trainer = model._trainer = "mine"
+    assert model.learn(32).num_timesteps == 32
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

@@ -92,7 +92,10 @@ def read_runs(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:
 
 
 def group(runs: Sequence[Run]) -> tuple[dict[str, list[Arm]], list[str]]:
-    """Group runs into the arms of each environment. Also returns notes on runs that are not independent."""
+    """Group runs into the arms of each environment. Also returns warnings, such as of runs that share a seed.
+
+    Raises if an environment's arms differ in `total_timesteps`.
+    """
     seeds: dict[tuple[str, str], dict[Any, Run]] = defaultdict(dict)
     hashes, notes = _arm_hashes(runs)
     for run in sorted(runs, key=lambda run: run.final_return is None):
@@ -124,9 +127,8 @@ def differences(arms: Sequence[Arm]) -> list[dict[str, str]]:
     """For each arm, the settings that are not the same in all."""
     settings = [arm.settings for arm in arms]
     names = dict.fromkeys(name for each in settings for name in each)
-    defaults = {
-        name: SETTINGS[name].default for name in names if name in SETTINGS
-    }  # for a run from before a flag existed
+    # A run from before a flag existed has that flag's default.
+    defaults = {name: SETTINGS[name].default for name in names if name in SETTINGS}
     texts = [{name: _text(value) for name, value in (defaults | each).items()} for each in settings]
     differing = [name for name in names if len({each.get(name) for each in texts}) > 1]
     if "normalize" in differing or "frame_stack" in differing:  # these say the same, and more
@@ -138,11 +140,11 @@ def differences(arms: Sequence[Arm]) -> list[dict[str, str]]:
 
 
 def _arm_hashes(runs: Sequence[Run]) -> tuple[dict[Path, str], list[str]]:
-    """The hash of each run's arm, by its folder.
+    """The hash of each run's arm, by its folder, and warnings.
 
-    The stored hash is not used, since another release may have written it.
-
-    Settings at their defaults are left out, so a run from before a setting existed joins those that have its default.
+    It is computed from the run's copies of its sources, since another release may have written the stored hash. That
+    one serves only if a copy is missing. Settings at their defaults are left out, so a run from before a setting
+    existed joins those that have its default.
     """
     bases: dict[Path, str] = {}
     imports: dict[Path, tuple[str, ...]] = {}

@@ -35,11 +35,11 @@ def interquartile_mean(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def verdicts(baseline: Sequence[float], others: Sequence[Sequence[float]]) -> list[Verdict]:
-    """Welch's test of each arm's mean against the baseline's, with Holm's correction."""
+    """Test each arm's mean against the baseline's, with Holm's correction."""
     tested = [index for index, arm in enumerate(others) if min(len(arm), len(baseline)) >= FEWEST_SEEDS]
     found = [Verdict(f"none: under {FEWEST_SEEDS} seeds")] * len(others)
     corrected = 0.0
-    for place, (p, index) in enumerate(sorted((_welch(others[index], baseline), index) for index in tested)):
+    for place, (p, index) in enumerate(sorted((_p_value(others[index], baseline), index) for index in tested)):
         corrected = min(1.0, max(corrected, (len(tested) - place) * p))
         difference = float(np.mean(others[index]) - np.mean(baseline))
         word = "no clear difference" if corrected >= LEVEL else "better" if difference > 0 else "worse"
@@ -47,7 +47,8 @@ def verdicts(baseline: Sequence[float], others: Sequence[Sequence[float]]) -> li
     return found
 
 
-def _welch(one: Sequence[float], other: Sequence[float]) -> float:
+def _p_value(one: Sequence[float], other: Sequence[float]) -> float:
+    """The larger of Welch's and Student's p-values."""
     if np.ptp(one) == np.ptp(other) == 0:  # without any spread, use the exact permutation test
         return 1.0 if one[0] == other[0] else 2 / math.comb(len(one) + len(other), len(one))
     moments = [value for arm in (one, other) for value in (np.mean(arm), np.std(arm, ddof=1), len(arm))]

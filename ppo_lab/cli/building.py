@@ -19,7 +19,7 @@ from ppo_lab.engines.eager import EagerUpdateStep
 from ppo_lab.envs.config import make_from_config
 from ppo_lab.envs.make import make_env
 from ppo_lab.errors import NeedsRealData, TrainingError, UsageError, describe, explained
-from ppo_lab.runs.describe import plain
+from ppo_lab.runs.describe import to_json
 from ppo_lab.settings import readers, schema
 from ppo_lab.trainer import announce_engines, trainer_of
 from ppo_lab.update.loop import Epoch, after_epoch
@@ -73,9 +73,9 @@ def build_model(spec: RunSpec, env: VecEnv) -> PPO:
     seed_environments(model, env_seed)
     from_flags: dict[str, Any] = {"env_seed": env_seed} | ({"init": init} if init == "xavier" else {})
     if spec.settings["callback"]:  # with their keywords
-        from_flags["callback"] = plain(spec.settings["callback"])
-    callbacks = plain(spec.given.get("callback", []))
-    trainer_of(model).command.update(request=spec.request, callback=callbacks, settings=from_flags)
+        from_flags["callback"] = to_json(spec.settings["callback"])
+    callbacks = to_json(spec.given.get("callback", []))
+    trainer_of(model).command.update(request=spec.request_hash, callback=callbacks, settings=from_flags)
     return model
 
 
@@ -99,7 +99,7 @@ def _remote_env(spec: RunSpec, settings: dict[str, Any]) -> VecEnv:
     served = vars(env.unwrapped)["made_with"] | {"n_envs": env.num_envs}
     for name in ("env", *(settings.keys() - {"normalize", "frame_stack"})):
         args = spec.settings[name]
-        if args != schema.SETTINGS[name].default and plain(args) != served.get(name):
+        if args != schema.SETTINGS[name].default and to_json(args) != served.get(name):
             env.close()
             raise UsageError(
                 f"{schema.SETTINGS[name].flag} is for `ppo-lab serve` to set, and it has {served.get(name)!r}."
@@ -121,7 +121,7 @@ def _policy_for(space: spaces.Space[Any]) -> str:
 
 
 def passes_trial(model: PPO) -> bool:
-    """Run an update on made-up data, undo it, and return whether it worked. If not, the data may be at fault."""
+    """Run an update on made-up data, and undo it. False if the variant raised, which may be the data's fault."""
     require_plain_step("policy's", model.policy.optimizer)
     trainer = trainer_of(model)
     if trainer.select_loop(model) is not trainer:  # SB3's loop runs no variant

@@ -22,7 +22,7 @@ _SIMPLE: dict[Any, Reader] = {
     str: readers.text,
     dict: readers.keywords,
     abc.Mapping: readers.keywords,
-    abc.Callable: readers.rate,
+    abc.Callable: readers.schedule,
 }
 
 

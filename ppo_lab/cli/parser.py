@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
         """Add a flag for each setting. With `several`, each flag takes a list of values, as in a sweep."""
         group = self.add_argument_group(title)
         for flag in flags:
-            shown = f"{flag.help}: {', '.join(flag.choices)}" if flag.choices else flag.help
+            shown = f"one of {', '.join(flag.choices)}: {flag.help}" if flag.choices else flag.help
             shown = shown if flag.default in (None, []) else f"{shown} (default: {flag.default})".strip()
             common: dict[str, Any] = {"dest": flag.name, "default": argparse.SUPPRESS}
             shape: dict[str, Any] = {"metavar": "X"}

@@ -18,7 +18,7 @@ from ppo_lab.runs.sources import VariantCode, sources_of, stored_sources
 from ppo_lab.settings.schema import POLICY_KEYWORDS, REMOTE, RUN_OPTIONS, SETTINGS, Setting, check_flags
 from ppo_lab.variant.loading import VariantSpec, find_variants
 
-# These flags do not change what is trained, so they are in neither a run's default name nor its `request`.
+# These flags may differ between the runs of one arm, so they are in neither a run's default name nor its hash.
 NOT_IN_RUN_NAME = {"seed", "env_seed", "name", "runs_dir", "progress", "verbose", "tensorboard_log"}
 NOT_IN_RUN_NAME |= {setting.name for setting in (*RUN_OPTIONS, *REMOTE)}
 # The flags of the first release. Their values are always hashed, and a later flag's only where it is not the default.
@@ -52,9 +52,9 @@ class RunSpec:
         return sources_of(find_variants(self.settings["variant"]))
 
     @cached_property
-    def request(self) -> str:
+    def request_hash(self) -> str:
         """A hash that is the same for two commands that ask for the same arm, in this release or a later one."""
-        return self._request_with(self.sources)
+        return self._request_hash_with(self.sources)
 
     @property
     def arm_folder(self) -> Path:
@@ -92,28 +92,28 @@ class RunSpec:
         if (
             copies.changed_files(self.sources)
             # The stored hash is of the run's own copies, in which a built-in variant may have other comments.
-            or config["command"].get("request") not in (self.request, self._request_with(copies))
+            or config["command"].get("request") not in (self.request_hash, self._request_hash_with(copies))
             or self.settings["env_seed"] not in (None, stored.get("env_seed", stored["seed"]))
         ):
             raise UsageError("It holds a run with other settings or another source. Move it, or pass --name.")
         return config["status"] in ("finished", "stopped")
 
-    def _request_with(self, sources: VariantCode) -> str:
-        from ppo_lab.runs.describe import plain
+    def _request_hash_with(self, sources: VariantCode) -> str:
+        from ppo_lab.runs.describe import to_json
 
         args = {name: value for name, value in self.settings.items() if name not in {*NOT_IN_RUN_NAME, "preset"}}
         hashed = {
             name: value for name, value in args.items() if name in _ALWAYS_HASHED or value != SETTINGS[name].default
         }
-        return digest(plain(hashed), list(sources.variants.values()))
+        return digest(to_json(hashed), list(sources.variants.values()))
 
 
 def make_run_spec(
-    given: Mapping[str, Any], variant: VariantSpec, options: Mapping[str, Setting], foreign: Collection[str] = ()
+    given: Mapping[str, Any], variant: VariantSpec, options: Mapping[str, Setting], other_options: Collection[str] = ()
 ) -> RunSpec:
     """Make a spec from the text of the `given` flags, the preset that they name, and the defaults.
 
-    `options` are the variant's. `foreign` are the options of a sweep's other variants, which a preset may also set.
+    `options` are the variant's. `other_options` are those of a sweep's other variants, which a preset may set.
     """
     flags = dict(options) | SETTINGS
     if "env" not in given:
@@ -122,7 +122,7 @@ def make_run_spec(
     if (chosen := SETTINGS["preset"].read(given.get("preset"))) is not None:
         from ppo_lab.cli.presets.zoo import preset_values
 
-        preset = preset_values(chosen, given["env"], options, foreign)
+        preset = preset_values(chosen, given["env"], options, other_options)
         flagged = SETTINGS["policy_kwargs"].read(given.get("policy_kwargs")) or {}
         preset = {name: value for name, value in preset.items() if POLICY_KEYWORDS.get(name) not in flagged}
     unflagged, read = ({name: flags[name].read(value) for name, value in each.items()} for each in (preset, given))

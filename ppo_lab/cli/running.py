@@ -19,7 +19,7 @@ from ppo_lab.distributed import ranks
 from ppo_lab.errors import Diverged, UsageError
 from ppo_lab.runs.checkpoints import checkpoints_of
 from ppo_lab.runs.config import read_config, require_unused
-from ppo_lab.runs.describe import plain
+from ppo_lab.runs.describe import to_json
 from ppo_lab.runs.resuming import continue_training, reopen
 from ppo_lab.settings import schema
 from ppo_lab.trainer import announce_engines, trainer_of
@@ -64,7 +64,7 @@ def resume(
         named = config["command"].get("callback") if callback is None else callback
         if callback is not None:
             stored = recorder.folder.config
-            stored["command"]["callback"] = stored["settings"]["callback"] = plain(callback)
+            stored["command"]["callback"] = stored["settings"]["callback"] = to_json(callback)
         with closing(model.env):
             callbacks = None if named is None else build_callbacks(schema.SETTINGS["callback"].read(named))
             with _reported(model, folder, total, display):
@@ -105,7 +105,7 @@ def _reported(model: PPO, folder: Path, total: int, display: Display | None) -> 
     print(f"Writing {folder}" + (f", from step {first:,}" if first else ""), flush=True)
 
     def folder_now() -> Path | None:
-        """None if this process never began the run. Otherwise the folder may have been renamed since."""
+        """The run folder's current path, since it may have been renamed. None if this process never began the run."""
         if trainer.recorder is None or not trainer.recorder.folder.config:
             return None
         return folder if (path := trainer.recorder.folder.path) == folder.absolute() else path

@@ -98,8 +98,6 @@ def _env_config(config: Mapping[str, Any], args: Mapping[str, Any], normalize: A
     env_config = with_servers(saved_env_config(config, "Name one with --env."), servers)
     if other is not None:
         env_config = {name: value for name, value in env_config.items() if name != "remote"} | {"env": other}
-    if (
-        renders and env_config.get("backend") == "tensor" and env_config["env"] in BUILT_IN
-    ):  # only Gymnasium's version renders
-        env_config |= {"backend": "sync", "n_envs": 1}
+    if renders and env_config.get("backend") == "tensor" and env_config["env"] in BUILT_IN:
+        env_config |= {"backend": "sync", "n_envs": 1}  # only Gymnasium's version renders
     return env_config | {"n_envs": 1} if renders and "remote" not in env_config else env_config

@@ -38,7 +38,8 @@ def make_env(
 ) -> VecEnv:
     """Make an SB3 `VecEnv` whose infos report each episode's raw return.
 
-    :param env_id: a registered id, `module:id`, `module:factory`, or a function or class that makes one environment
+    :param env_id: a registered id, `module:id`, `module:factory`, or a function or class that makes one environment.
+        For the tensor backend, also a `TensorEnv` or its class
     :param backend: "sync" steps in this process, "workers" in others, and "tensor" runs a `TensorEnv` on the device
     :param seed: environment i gets `seed + i` at its first reset
     :param env_kwargs: keywords for each environment
@@ -62,6 +63,7 @@ def make_env(
         factory = _factory(env_id, env_kwargs, wrappers, atari, seed)
         in_process: list[Any] = [partial(factory, index) for index in range(n_envs)]
         env = WorkersVecEnv(factory, n_envs, n_workers) if backend == "workers" else SyncVecEnv(in_process)
+    # Evaluation and resuming read these arguments, to make another environment like this one.
     vars(env)["made_with"] = {"env": env_id} | made_with
     if seed is not None:
         env.seed(seed)
@@ -71,8 +73,10 @@ def make_env(
 def wrap(env: VecEnv, normalize: bool | Mapping[str, Any], frame_stack: int) -> VecEnv:
     """Apply `VecNormalize` and frame stacking, if they are asked for."""
     try:
-        # In RL Zoo's order, so that its saved normalisers fit.
-        env = env if (keywords := _keywords(normalize)) is None else VecNormalize(env, **keywords)
+        if (keywords := _keywords(normalize)) is not None:  # first, as in RL Zoo, so that its saved normalisers fit
+            if isinstance(env.observation_space, gymnasium.spaces.Tuple):
+                raise TypeError("SB3's VecNormalize takes no Tuple observations, even to scale only the rewards.")
+            env = VecNormalize(env, **keywords)
         return stack_frames(env, frame_stack) if frame_stack > 1 else env
     except (AssertionError, TypeError, ValueError) as error:
         env.close()

@@ -42,7 +42,7 @@ def are_finite(statistics: Statistics) -> bool:
 def merged(common: Statistics, grown: Sequence[Statistics]) -> Statistics:
     """Merge the ranks' statistics. Each of `grown` started as `common`, and has since seen samples of its own.
 
-    Around the common mean m, each holds n samples, with the sum n (mean - m) and the squares n (var + (mean - m)^2).
+    It adds up each rank's count, sum and sum of squares about `common`'s mean, and counts `common`'s samples once.
     """
     result, copies = {}, len(grown) - 1
     for name, base in common.items():

@@ -30,7 +30,7 @@ Outcome = tuple[Any, np.ndarray, np.ndarray, Any]
 Rule = Callable[[Any, Any, np.ndarray], Outcome]
 
 # For each normaliser, its raw observations after the last partial step, and the normalised ones that it returned then.
-_shown: WeakKeyDictionary[sb3.VecNormalize, tuple[Any, Any]] = WeakKeyDictionary()
+_last_normalized: WeakKeyDictionary[sb3.VecNormalize, tuple[Any, Any]] = WeakKeyDictionary()
 
 
 def partial_step(env: VecEnv, actions: Any, mask: Any) -> Outcome:
@@ -120,8 +120,8 @@ def _frame_stack(env: sb3.VecFrameStack, actions: Any, mask: np.ndarray) -> Outc
 
 def _normalize(env: sb3.VecNormalize, actions: Any, mask: np.ndarray) -> Outcome:
     """Show the normaliser only the active environments. The paused ones keep their last normalised observation."""
-    moment, shown = _shown.get(env, (None, None))
-    if moment is not env.old_obs:
+    cached_for, shown = _last_normalized.get(env, (None, None))
+    if cached_for is not env.old_obs:
         shown = env.normalize_obs(env.old_obs)
     raw, raw_rewards, dones, infos = _step(env.venv, actions, mask)
     rewards, returns = np.zeros(env.num_envs, dtype=np.float32), env.returns
@@ -135,7 +135,7 @@ def _normalize(env: sb3.VecNormalize, actions: Any, mask: np.ndarray) -> Outcome
             env.returns = returns
         tree_map(lambda old, new: old.__setitem__(mask, new), shown, observations)
     env.old_obs, env.old_reward = raw, raw_rewards
-    _shown[env] = raw, shown
+    _last_normalized[env] = raw, shown
     return deepcopy(shown), rewards, dones, infos
 
 

@@ -13,12 +13,12 @@ from ppo_lab.errors import UsageError
 
 # Each environment's observation after the last partial step, and the `reset_infos` list of that time. An ordinary step
 # or a reset replaces that list, which tells us that the observations are stale.
-_seen: WeakKeyDictionary[SubprocVecEnv, tuple[Any, dict[int, Any]]] = WeakKeyDictionary()
+_last_observations: WeakKeyDictionary[SubprocVecEnv, tuple[Any, dict[int, Any]]] = WeakKeyDictionary()
 
 
 def step_subproc(env: SubprocVecEnv, actions: Any, mask: np.ndarray) -> VecEnvStepReturn:
-    moment, observations = _seen.get(env, (None, {}))
-    if moment is not env.reset_infos:
+    cached_for, observations = _last_observations.get(env, (None, {}))
+    if cached_for is not env.reset_infos:
         observations = {}
     if unseen := [index for index in np.flatnonzero(~mask).tolist() if index not in observations]:
         env.set_attr("_last_observation_sent", last_observation, unseen)
@@ -34,7 +34,7 @@ def step_subproc(env: SubprocVecEnv, actions: Any, mask: np.ndarray) -> VecEnvSt
     for index in active:
         observations[index], rewards[index], dones[index], infos[index], reset_infos[index] = env.remotes[index].recv()
     env.reset_infos = reset_infos
-    _seen[env] = reset_infos, observations
+    _last_observations[env] = reset_infos, observations
     stacked = _stack_obs([observations[index] for index in range(env.num_envs)], env.observation_space)
     return stacked, np.array(rewards), dones, infos
 

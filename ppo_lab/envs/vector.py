@@ -17,7 +17,7 @@ from ppo_lab.utils.trees import leaves, take, tree_map
 
 
 class GymnasiumVecEnv(VecEnv):
-    """A Gymnasium `VectorEnv` as an SB3 `VecEnv`, which resets an environment in the step that ends its episode.
+    """Wraps a Gymnasium `VectorEnv` so that, as in SB3, an environment resets in the step that ends its episode.
 
     Some `VectorEnv`s cannot do that. There `skips_steps` is set: an environment's next step only resets it, and has
     `stepped` False.

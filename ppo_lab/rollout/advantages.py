@@ -1,4 +1,8 @@
-"""From a finished rollout to its advantages and returns. The equation of GAE is in `maths.py`."""
+"""From a finished rollout to its advantages and returns.
+
+The equation of GAE is `maths.gae_by_steps`. The fast engines use `maths.gae` and `engines.kernels.losses.gae`, which
+are tested against it.
+"""
 
 import math
 from dataclasses import replace

@@ -22,10 +22,10 @@ import ppo_lab
 _PACKAGES = ("stable_baselines3", "torch", "gymnasium", "numpy", "numba", "scipy")
 
 
-def plain(value: Any) -> Any:
+def to_json(value: Any) -> Any:
     """A value as JSON. A class or function becomes "module:name", and another object its `repr` without addresses."""
     if isinstance(value, (np.generic, np.ndarray)) or (isinstance(value, Tensor) and value.numel() == 1):
-        return plain(value.tolist())
+        return to_json(value.tolist())
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, float) and not math.isfinite(value):
@@ -33,29 +33,29 @@ def plain(value: Any) -> Any:
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
     if isinstance(value, Mapping):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): to_json(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [plain(item) for item in value]
+        return [to_json(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, (FloatSchedule, ConstantSchedule)):
-        return plain(value.value_schedule if isinstance(value, FloatSchedule) else value.val)
+        return to_json(value.value_schedule if isinstance(value, FloatSchedule) else value.val)
     if isinstance(value, LinearSchedule) and (value.end, value.end_fraction) == (0, 1):
         return f"lin_{value.start}"
     if isinstance(value, partial):
-        return {"call": plain(value.func), "args": plain(value.args), "kwargs": plain(value.keywords)}
+        return {"call": to_json(value.func), "args": to_json(value.args), "kwargs": to_json(value.keywords)}
     if inspect.isclass(value) or inspect.isfunction(value):
         module = "variant" if value.__module__.startswith("_variant_") else value.__module__
         return f"{module}:{value.__qualname__}"
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
-def plain_schedule(value: Any) -> Any:
-    """`plain` for a schedule. A function's name says little, so three of its values are added."""
+def schedule_to_json(value: Any) -> Any:
+    """`to_json` for a schedule. A function's name says little, so three of its values are added."""
     inner = value.value_schedule if isinstance(value, FloatSchedule) else value
     if not inspect.isfunction(inner):
-        return plain(value)
-    return {"schedule": plain(inner), "start_middle_end": [plain(float(inner(left))) for left in (1.0, 0.5, 1e-9)]}
+        return to_json(value)
+    return {"schedule": to_json(inner), "start_middle_end": [to_json(float(inner(left))) for left in (1.0, 0.5, 1e-9)]}
 
 
 def versions() -> dict[str, str]:

@@ -154,7 +154,7 @@ def normalized_as(source: VecNormalize | None, env: VecEnv) -> Iterator[None]:
 
 def _actions(model: PPO, observations: Any, sample: bool, step: int) -> np.ndarray:
     what = "observation, in an evaluation,"
-    if not looks_finite(observations) and not model._trainer.guard.may_repair_observations(model):
+    if not looks_finite(observations) and not model._lab_trainer.guard.may_repair_observations(model):
         require_finite(what, observations, step)
     with naming_bad_observation(what, lambda: observations, lambda: step):
         actions = model.predict(observations, deterministic=not sample)[0]

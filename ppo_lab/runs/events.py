@@ -89,7 +89,7 @@ class EventWriter(TensorBoardOutputFormat):
     def __init__(self, folder: str, purge_step: int | None = None) -> None:
         self.writer, self._is_closed = InlineWriter(folder), False
         self._ahead: dict[str, Any] = {}
-        # This event makes an open TensorBoard drop the steps from `purge_step` on. It skips the first one in a run.
+        # A START event makes TensorBoard drop the steps from `purge_step` on. It ignores a run's first, so write two.
         for _ in range(0 if purge_step is None else 2):
             self.writer.file_writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), purge_step)
 

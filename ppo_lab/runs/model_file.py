@@ -46,14 +46,14 @@ def write_model(
     written, archive = io.BytesIO(), io.BytesIO()
     write_sb3(written)
     with zipfile.ZipFile(written) as sb3s, zipfile.ZipFile(archive, "w") as members:
-        _warn_of_lock_in(json.loads(sb3s.read("data")))
+        _warn_if_pickle_needs_ppo_lab(json.loads(sb3s.read("data")))
         for name in sb3s.namelist():
             if name.removesuffix(".pth") not in states:
                 members.writestr(name, sb3s.read(name))
         for name, state in states.items():
             with members.open(f"{name}.pth", "w", force_zip64=True) as member:
                 torch.save(state, member)
-        members.writestr(_SETTINGS, json.dumps({"format": FORMAT, **extras.settings}, indent=2, default=_plain))
+        members.writestr(_SETTINGS, json.dumps({"format": FORMAT, **extras.settings}, indent=2, default=_json_default))
         members.writestr(_OPTIONS, data_to_json(extras.options))
         with members.open(_STATE, "w", force_zip64=True) as member:
             torch.save(extras.state, member)
@@ -97,7 +97,7 @@ def _opened(place: PathOrFile) -> Iterator[zipfile.ZipFile]:
         raise UsageError(f"The model {place} is damaged or not a model: {describe(error)}") from error
 
 
-def _warn_of_lock_in(data: dict[str, Any]) -> None:
+def _warn_if_pickle_needs_ppo_lab(data: dict[str, Any]) -> None:
     for name, value in data.items():
         pickled = base64.b64decode(value.get(":serialized:", "")) if isinstance(value, dict) else b""
         if re.search(rb"(?s)\x8c.ppo_lab[.\x94]", pickled):  # a module's name, as pickle writes it
@@ -112,5 +112,5 @@ def _load_tensors(file: IO[bytes]) -> dict[str, Any]:
     return torch.load(file, map_location="cpu", weights_only=True)
 
 
-def _plain(value: Any) -> Any:
+def _json_default(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else float(value)

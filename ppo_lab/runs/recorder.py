@@ -23,7 +23,7 @@ from ppo_lab.errors import Diverged, TrainingError, UsageError, describe
 from ppo_lab.guard import DivergenceGuard
 from ppo_lab.runs.checkpoints import write_checkpoint
 from ppo_lab.runs.config import Folder, FolderTaken, read_config
-from ppo_lab.runs.describe import plain, plain_schedule
+from ppo_lab.runs.describe import schedule_to_json, to_json
 from ppo_lab.runs.evaluation import evaluate, final_evaluation, why_no_evaluation
 from ppo_lab.runs.folder import RunFolder
 from ppo_lab.runs.train_state import TrainState, capture_state, restore_state, storable
@@ -99,10 +99,15 @@ class RunRecorder:
             elif read_config(folder.path)["timesteps"] > model.num_timesteps:
                 raise FolderTaken(folder.path)  # another process has resumed the run since we last wrote to it
             elif self._env() is not model.env:  # the user has called `set_env`
-                folder.config["settings"] |= plain(describe_env(model.env))
+                folder.config["settings"] |= to_json(describe_env(model.env))
             self._env: Callable[[], Any] = weakref.ref(model.env)
             folder.config["settings"]["total_timesteps"] = whole_steps(model._total_timesteps)
-            folder.config |= {"status": "running", "error": None, "evaluation": {}, "recording": plain(asdict(options))}
+            folder.config |= {
+                "status": "running",
+                "error": None,
+                "evaluation": {},
+                "recording": to_json(asdict(options)),
+            }
             with folder.recording(model.logger, model.env):
                 self._capture_state(model)
                 self._checkpoint(model)
@@ -149,7 +154,7 @@ class RunRecorder:
             self._optimizers.gradient_steps = 0
         command = dict(self._command)
         settings = self._resolved_settings(model, callback) | command.pop("settings", {})
-        notes = {"class": plain(type(model)), "directory": os.getcwd(), "command": command}
+        notes = {"class": to_json(type(model)), "directory": os.getcwd(), "command": command}
         self.folder.begin(settings, self._variant.sources, notes)
 
     def _capture_state(self, model: PPO) -> None:
@@ -163,9 +168,7 @@ class RunRecorder:
         assert model.env is not None
         self.folder.flush()
         if self._options.wants_checkpoints:
-            save = partial(
-                ppo_lab.algorithm.PPO.save, model
-            )  # it is given a file, and a subclass's `save` may expect a path
+            save = partial(ppo_lab.algorithm.PPO.save, model)  # a subclass's `save` may not accept a file object
             self.folder.write(lambda path: write_checkpoint(path, save, storable(self._state)))
         notes |= {"timesteps": int(model.num_timesteps), "gradient_steps": self._optimizers.gradient_steps}
         notes |= {"seconds": round(self.folder.episodes.seconds, 3), "environment": as_text(env_config_of(model.env))}
@@ -202,8 +205,8 @@ class RunRecorder:
 
     def _variant_settings(self) -> dict[str, Any]:
         options = self._variant.options().items()
-        shown = {name: plain_schedule(value) if name.endswith("learning_rate") else value for name, value in options}
-        return {"variant": self._variant.name, "variant_kwargs": plain(shown)}
+        shown = {name: schedule_to_json(value) if name.endswith("learning_rate") else value for name, value in options}
+        return {"variant": self._variant.name, "variant_kwargs": to_json(shown)}
 
     def _resolved_settings(self, model: PPO, callback: Any) -> dict[str, Any]:
         """Every setting of the model and its environment, as JSON."""
@@ -219,8 +222,8 @@ class RunRecorder:
             "callback": [each if inspect.isfunction(each) else type(each) for each in callbacks],
         }
         values |= {"ranks": ranks().size} if ranks().size > 1 else {}
-        values |= {name: plain_schedule(values[name]) for name in SCHEDULES}
-        return plain(describe_env(model.env) | values)
+        values |= {name: schedule_to_json(values[name]) for name in SCHEDULES}
+        return to_json(describe_env(model.env) | values)
 
 
 def whole_steps(total: float) -> int:

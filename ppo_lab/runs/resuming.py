@@ -19,7 +19,7 @@ from ppo_lab.envs.config import describe_env, make_from_config, saved_env_config
 from ppo_lab.errors import UsageError, explained
 from ppo_lab.runs.checkpoints import latest_valid_checkpoint, read_checkpoint
 from ppo_lab.runs.config import Folder, read_config
-from ppo_lab.runs.describe import plain
+from ppo_lab.runs.describe import to_json
 from ppo_lab.runs.folder import RunFolder
 from ppo_lab.runs.recorder import RunOptions, RunRecorder, whole_steps
 from ppo_lab.runs.sources import sources_of, stored_sources
@@ -51,7 +51,7 @@ def reopen(
     folder, group = RunFolder(run_dir), ranks()
     with folder.locked() if group.rank == 0 else nullcontext():
         config = folder.config = read_config(run_dir)
-        _require_same_training(config, plain(kind), group.size)
+        _require_same_training(config, to_json(kind), group.size)
         add_run_directory_to_path(config)
         variant = _variant_for(folder.path, config, variant, allow_changed)
         path, state = latest_valid_checkpoint(folder.path) if group.rank == 0 else (None, None)
@@ -64,14 +64,14 @@ def reopen(
                 env_config = with_servers(saved_env_config(config, "Pass env= to PPO.resume."), remote or {})
                 env = on_failure.enter_context(closing(make_from_config(env_config)))
             model = kind.load(path, env, device or _device_for(config["settings"].get("device")), variant=variant)
-            described = plain(describe_env(model.env))  # type: ignore[arg-type]
+            described = to_json(describe_env(model.env))  # type: ignore[arg-type]
             _require_same_env(config["settings"], described)
             if "remote" in described:
                 config["settings"]["remote"] = described["remote"]
-            model._trainer.check_ready(model)
+            model._lab_trainer.check_ready(model)
             if (env_seed := config["settings"].get("env_seed")) is not None:  # for a run that is still at step 0
                 seed_environments(model, env_seed)
-            recorder = model._trainer.record_into(folder)
+            recorder = model._lab_trainer.record_into(folder)
             recorder.restore(model, state)
             RunOptions(**config["recording"])  # raises for a damaged config, while the error can still be explained
             on_failure.pop_all()

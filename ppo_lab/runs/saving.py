@@ -36,11 +36,11 @@ class ModelSaver:
         self._of_missing_variant = loading if lacks_variant else None
 
     def save(self, model: PPO, path: PathOrFile, sb3_save: Callable[[Any], None]) -> None:
-        extras, variant = self._extras(model), model._trainer.variant
+        extras, variant = self._extras(model), model._lab_trainer.variant
         states: dict[str, Any] = {}
         if variant.actor_changes:
             states = {NEEDS_VARIANT: {}}
-            model._trainer.say_once(
+            model._lab_trainer.say_once(
                 partial(warnings.warn, stacklevel=4),
                 f"The variant {variant.name} changes the policy's {', '.join(variant.actor_changes)}, so this model "
                 "loads only with that variant, and not in plain SB3.",
@@ -61,7 +61,7 @@ class ModelSaver:
         _restore(model, extras)
 
     def finish_loading(self, model: PPO, variant_was_given: bool) -> None:
-        extras, self._loading, variant = self._loading or ModelExtras(), None, model._trainer.variant
+        extras, self._loading, variant = self._loading or ModelExtras(), None, model._lab_trainer.variant
         changes = variant.actor_changes
         if not variant_was_given and changes != extras.settings.get("actor_changes", changes):
             raise UsageError(
@@ -79,13 +79,13 @@ class ModelSaver:
             )
 
     def _extras(self, model: PPO) -> ModelExtras:
-        settings, variant = {name: getattr(model, name) for name in _PLAIN_SETTINGS}, model._trainer.variant
+        settings, variant = {name: getattr(model, name) for name in _PLAIN_SETTINGS}, model._lab_trainer.variant
         if (kept := self._of_missing_variant) is not None:
             return ModelExtras(kept.settings | settings, kept.options, kept.state)
         settings |= {"variant": variant.name, "variant_by_name": all(source.by_name for source in variant.sources)}
         settings["actor_changes"] = variant.actor_changes
         tensors = {name: tensor.detach() for name, tensor in variant.tensors().items()}
-        state = {"variant": tensors, "optimizers": model._trainer.optimizers.state_dict()}
+        state = {"variant": tensors, "optimizers": model._lab_trainer.optimizers.state_dict()}
         return ModelExtras(settings, variant.given_options, state)
 
 
@@ -114,7 +114,7 @@ def prepare_loading(
 def _set_parameters(
     model: PPO, parameters: dict[str, Any], extras: ModelExtras, exact_match: bool, sb3_set: Callable[[Any, bool], None]
 ) -> None:
-    variant, saved = model._trainer.variant, extras.settings
+    variant, saved = model._lab_trainer.variant, extras.settings
     if exact_match and (missing := set(saved.get("actor_changes", ())) - set(variant.actor_changes)):
         raise UsageError(
             f"This model was trained with the variant {saved['variant']!r}, which changed the policy's "
@@ -125,7 +125,9 @@ def _set_parameters(
     parameters = {name: state for name, state in parameters.items() if name != NEEDS_VARIANT}
     if saved and "actor_changes" not in saved and "policy.optimizer" in parameters:  # a file of the first release
         older = parameters["policy.optimizer"]
-        parameters["policy.optimizer"] = model._trainer.optimizers.migrate_policy_state(model.policy.optimizer, older)
+        parameters["policy.optimizer"] = model._lab_trainer.optimizers.migrate_policy_state(
+            model.policy.optimizer, older
+        )
     try:
         sb3_set(parameters, exact_match)
     except RuntimeError as error:
@@ -139,8 +141,8 @@ def _set_parameters(
 
 
 def _restore(model: PPO, extras: ModelExtras) -> None:
-    model._trainer.variant.restore(extras.state.get("variant", {}))
-    model._trainer.optimizers.load_state_dict(extras.state.get("optimizers", {}))
+    model._lab_trainer.variant.restore(extras.state.get("variant", {}))
+    model._lab_trainer.optimizers.load_state_dict(extras.state.get("optimizers", {}))
 
 
 def _saved_variant(extras: ModelExtras) -> str | None:

@@ -57,7 +57,7 @@ def stored_sources(folder: Path, config: Mapping[str, Any]) -> VariantCode | Non
 def _code(name: str, text: str) -> str:
     """The text by which a file is compared.
 
-    For a built-in variant, that ignores comments, which a release may reword.
+    In a file that has a built-in variant's name, comments are ignored, since a release may reword them.
     """
     if (builtin_folder() / Path(name).name).is_file():
         with suppress(SyntaxError, ValueError):

@@ -13,7 +13,7 @@ import torch
 from ppo_lab.distributed import ranks
 from ppo_lab.envs.config import normalizer_keywords
 from ppo_lab.envs.normalization import read_statistics, write_statistics
-from ppo_lab.envs.tensor.state import read_episodes, write_episodes
+from ppo_lab.envs.tensor.state import capture_env_state, restore_env_state
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
 from ppo_lab.errors import UsageError
 from ppo_lab.update.optimizers import PhaseOptimizers
@@ -34,7 +34,7 @@ log = logging.getLogger("ppo_lab")
 def capture_state(model: PPO, variant: CombinedVariant, optimizers: PhaseOptimizers) -> TrainState:
     """Copy the state. This runs after every iteration, so it leaves the slow conversions to `storable`."""
     assert model.env is not None
-    normalizer, running = model.get_vec_normalize_env(), read_episodes(model.env)
+    normalizer, running = model.get_vec_normalize_env(), capture_env_state(model.env)
     if running is not None:
         running["last"] = tree_map(np.array, model._last_obs), np.array(model._last_episode_starts)
     return {name: getattr(model, attribute) for name, attribute in _COUNTERS.items()} | {
@@ -87,7 +87,7 @@ def restore_state(model: PPO, variant: CombinedVariant, optimizers: PhaseOptimiz
         random.seed(fresh)
         np.random.seed(fresh)
         torch.manual_seed(fresh)
-    if rank == 0 and write_episodes(model.env, state["running"]):
+    if rank == 0 and restore_env_state(model.env, state["running"]):
         model._last_obs, model._last_episode_starts = state["running"]["last"]
         return
     if rank == 0 and isinstance(model.env.unwrapped, TensorVecEnv):

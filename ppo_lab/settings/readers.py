@@ -37,7 +37,7 @@ def whole_or_all(value: Any) -> int | str:
     return "all" if value == "all" else whole(value)
 
 
-def rate(value: Any) -> Any:
+def schedule(value: Any) -> Any:
     return parse_schedule(value) if isinstance(value, str) else number(value)
 
 
@@ -106,7 +106,7 @@ def named_object(value: Any) -> Any:
     return load_object(text(value))
 
 
-def wrapper(value: Any) -> Any:
+def name_with_keywords(value: Any) -> Any:
     """`module:Name`, or {"module:Name": keywords}."""
     value = expressions.parse(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
     if isinstance(value, dict) and len(value) == 1:
@@ -115,7 +115,7 @@ def wrapper(value: Any) -> Any:
 
 
 def name_and_keywords(read: Any) -> tuple[Any, dict[str, Any]]:
-    """Split a result of `wrapper` into the name and its keywords."""
+    """Split a result of `name_with_keywords` into the name and its keywords."""
     return next(iter(read.items())) if isinstance(read, dict) else (read, {})
 
 

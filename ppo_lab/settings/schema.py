@@ -1,4 +1,4 @@
-"""The one declaration of each setting. The checks in `PPO` and `make_env`, the flags and `--help` all come from it."""
+"""Each setting's default, check, flag and help. The signatures of `PPO`, `learn` and `make_env` repeat the defaults."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any
 from ppo_lab.engines.table import ENGINES
 from ppo_lab.errors import UsageError, unknown
 from ppo_lab.settings import readers, rules
-from ppo_lab.settings.readers import Reader, boolean, keywords, number, optional, rate, text, whole
+from ppo_lab.settings.readers import Reader, boolean, keywords, number, optional, schedule, text, whole
 from ppo_lab.settings.rules import COUNT, KEYWORDS, NOT_NEGATIVE, Rule, require
 
 
@@ -55,7 +55,7 @@ RUN = (
     Setting("env", text, None, "a Gymnasium id, module:id, module:factory, or module:Class of a TensorEnv"),
     Setting("preset", optional(text), None, "tuned, a2c, or a YAML file in RL Zoo's format; flags override it"),
     Setting("total_timesteps", whole, 100_000, "environment steps to train for", COUNT),
-    Setting("callback", readers.wrapper, [], "module:factory of an SB3 callback, or {'module:Name': keywords}",
+    Setting("callback", readers.name_with_keywords, [], "an SB3 callback: module:Name, or {'module:Name': keywords}",
             many=True),
     Setting("env_seed", optional(whole), None, "the first environment's seed; by default --seed, if that is given",
             rules.SEED),
@@ -92,7 +92,7 @@ ENVIRONMENT = (
     Setting("backend", text, "sync", "where the environments step", choices=("sync", "workers", "tensor")),
     Setting("n_workers", optional(whole), None, "processes for workers; by default one per core", COUNT.or_none()),
     Setting("env_kwargs", optional(keywords), None, "keywords for each environment", KEYWORDS),
-    Setting("wrappers", readers.wrapper, [], "module:Name, or {'module:Name': keywords}", many=True),
+    Setting("wrappers", readers.name_with_keywords, [], "module:Name, or {'module:Name': keywords}", many=True),
     Setting("atari", readers.switch, False, "the usual Atari preprocessing; may be given keywords"),
     Setting("frame_stack", whole, 1, "observations to stack", COUNT),
     Setting("normalize", readers.switch, False, "apply VecNormalize; may be given keywords"),
@@ -105,7 +105,7 @@ LAB = (
             choices=("auto", *ENGINES)),
     Setting("batch_values", boolean, True, "compute values after collection, in large batches", rules.BOOLEAN),
     Setting("max_mult", number, 1, "keep collecting after n-steps until every environment has finished an episode, "
-            "up to max-mult times n-steps steps; 1 turns this off", rules.MULTIPLE),
+            "up to max-mult times n-steps steps; 1 turns this off", rules.AT_LEAST_ONE),
     Setting("tail", text, "train", "what to do with the steps after n-steps", choices=("train", "drop", "pause")),
     Setting("micro_batch_size", optional(whole), None, "accumulate gradients in pieces of this size", COUNT.or_none()),
     Setting("precision", text, "fp32", "bf16 runs the networks under autocast", choices=("fp32", "bf16")),
@@ -113,14 +113,15 @@ LAB = (
 # The arguments of SB3's PPO.
 SB3 = (
     Setting("policy", text, None, "MlpPolicy, CnnPolicy, MultiInputPolicy or module:Class; by default what fits"),
-    Setting("learning_rate", rate, 3e-4, "a number, or lin_3e-4 to fall linearly from there to 0", rules.RATE),
+    Setting("learning_rate", schedule, 3e-4, "a number, or lin_3e-4 to fall linearly from there to 0", rules.RATE),
     Setting("n_steps", whole, 2048, "steps of each environment in a rollout", COUNT),
     Setting("batch_size", readers.whole_or_all, 64, "samples in a minibatch, or all", COUNT),
     Setting("n_epochs", whole, 10, "passes over each rollout", COUNT),
     Setting("gamma", number, 0.99, "discount", rules.FRACTION),
     Setting("gae_lambda", number, 0.95, "GAE's lambda", rules.FRACTION),
-    Setting("clip_range", rate, 0.2, "a number, or a schedule such as lin_0.2", NOT_NEGATIVE.or_schedule()),
-    Setting("clip_range_vf", optional(rate), None, "clip range of the values", rules.POSITIVE.or_schedule().or_none()),
+    Setting("clip_range", schedule, 0.2, "a number, or a schedule such as lin_0.2", NOT_NEGATIVE.or_schedule()),
+    Setting("clip_range_vf", optional(schedule), None, "clip range of the values",
+            rules.POSITIVE.or_schedule().or_none()),
     Setting("normalize_advantage", boolean, True, "standardise the advantages of each minibatch"),
     Setting("ent_coef", number, 0.0, "weight of the entropy bonus", rules.FINITE),
     Setting("vf_coef", number, 0.5, "weight of the critic's loss", rules.FINITE),
@@ -178,7 +179,7 @@ def check_own_settings(model: object) -> None:
 
 
 def check_flags(values: Mapping[str, Any]) -> None:
-    """The same for the command line, where `--batch-size all` becomes a number only once the environments exist."""
+    """`check_settings` for flags. It skips `--batch-size all`, which becomes a number once the environments exist."""
     check_settings({name: value for name, value in values.items() if (name, value) != ("batch_size", "all")})
 
 

@@ -118,7 +118,7 @@ def test_a_later_flag_counts_once_it_is_given(here, later_release):
     from ppo_lab.cli.commands.train import read_run_spec
 
     requests = [
-        read_run_spec(f"--env CartPole-v1 {more}".split(), "").request for more in ("", "--novel .5", "--novel 1")
+        read_run_spec(f"--env CartPole-v1 {more}".split(), "").request_hash for more in ("", "--novel .5", "--novel 1")
     ]
     assert requests[0] == requests[1] != requests[2]
 

@@ -71,7 +71,10 @@ def test_an_entry_becomes_settings_and_flags_win(here):
 def test_a_preset_gives_the_same_run_however_it_was_saved(here, saved):
     write(here / "clean.yml", PRESET)
     (here / "saved.yml").write_bytes(saved)
-    assert plan("--env CartPole-v1 --preset saved.yml").request == plan("--env CartPole-v1 --preset clean.yml").request
+    assert (
+        plan("--env CartPole-v1 --preset saved.yml").request_hash
+        == plan("--env CartPole-v1 --preset clean.yml").request_hash
+    )
 
 
 _BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))

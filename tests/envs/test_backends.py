@@ -122,6 +122,7 @@ def test_an_environment_may_reuse_its_arrays(backend):
         ("CartPole-v1", {"n_envs": 0}, "n_envs must"),
         ("CartPole-v1", {"wrappers": ["gymnasium.wrappers:ClipRewrd"]}, "Did you mean 'ClipReward'"),
         ("FrozenLake-v1", {"normalize": True}, "Cannot normalise"),
+        ("Blackjack-v1", {"normalize": {"norm_obs": False}}, "takes no Tuple observations"),
     ],
 )
 def test_mistakes_are_named(backend, env_id, settings, message):

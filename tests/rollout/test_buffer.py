@@ -75,8 +75,8 @@ def test_values_come_in_bounded_chunks(engine, monkeypatch):
     whole = build(engine=engine).learn(64)
     monkeypatch.setattr(actor_critic, "_MAX_CHUNK_SIZE", 5)
     model, sizes = build(engine=engine), []
-    values = model._trainer.engines.values
-    model._trainer.engines.values = lambda observations: sizes.append(len(observations)) or values(observations)
+    values = model._lab_trainer.engines.values
+    model._lab_trainer.engines.values = lambda observations: sizes.append(len(observations)) or values(observations)
     assert gap(model.learn(64), whole) < 1e-5
     assert max(sizes) == 5
 

@@ -227,7 +227,8 @@ def test_format_1_opens_whole(here, capsys):
     assert lab("compare run") == 0
     model = ppo_lab.PPO.resume("run", total_timesteps=96, allow_changed_variant=True)
     assert [
-        {int(state["step"]) for state in each.state.values()} for each in model._trainer.optimizers.all(model.policy)
+        {int(state["step"]) for state in each.state.values()}
+        for each in model._lab_trainer.optimizers.all(model.policy)
     ] == [{3}, {3}]
     assert model.env.obs_rms.count == pytest.approx(96 + 2, abs=0.01)
 
@@ -365,7 +366,9 @@ def test_a_killed_run_loses_one_interval_at_most(tmp_path):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_dropped_model_is_freed(tmp_path, engine):
     model = on_tensors(engine=engine, variant="ppo_split_optim").learn(48, run_dir=tmp_path)
-    held = [weakref.ref(each) for each in (model, model.policy, model.rollout_buffer, model.env, model._trainer.guard)]
+    held = [
+        weakref.ref(each) for each in (model, model.policy, model.rollout_buffer, model.env, model._lab_trainer.guard)
+    ]
     del model
     gc.collect()
     assert [each() for each in held] == [None] * 5

@@ -87,7 +87,7 @@ def test_a_variant_from_a_path_must_be_given_again(here):
     with pytest.raises(ValueError, match=r"'mine'.*variant="):
         bare.learn(32)
     bare.save("again")  # nothing is lost on the way
-    assert ppo_lab.PPO.load("again", model.env, variant=path).learn(32)._trainer.variant.options() == {"floor": 2.0}
+    assert ppo_lab.PPO.load("again", model.env, variant=path).learn(32)._lab_trainer.variant.options() == {"floor": 2.0}
 
 
 def test_keywords_override_what_was_saved(here):
@@ -114,7 +114,7 @@ def test_a_file_from_a_gpu_trains_on_a_cpu(here, monkeypatch):
     rewrite("m.zip", engine="cuda_graph")
     loaded = ppo_lab.PPO.load("m", build().env, "cpu").learn(32)
     assert loaded.engines["update"] == "cpu_kernels"
-    assert loaded._trainer.optimizers._made["critic"].optimizer.state[loaded.policy.value_net.bias]["step"] == 24
+    assert loaded._lab_trainer.optimizers._made["critic"].optimizer.state[loaded.policy.value_net.bias]["step"] == 24
 
 
 def test_a_newer_or_damaged_file_gets_a_clear_message(here):

@@ -52,7 +52,7 @@ def test_the_split_equals_a_hand_written_loop(engine):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_each_optimizer_keeps_its_own_rate(engine, tmp_path):
     def rates(model):
-        critic = model._trainer.optimizers._made["critic"].optimizer
+        critic = model._lab_trainer.optimizers._made["critic"].optimizer
         return [optimizer.param_groups[0]["lr"] for optimizer in (model.policy.optimizer, critic)]
 
     seen = []
@@ -73,7 +73,7 @@ def test_each_optimizer_keeps_its_own_rate(engine, tmp_path):
 @pytest.mark.parametrize("engine", ENGINES)
 def test_target_kl_stops_the_actor_only(engine):
     model = build(variant=SPLIT, target_kl=1e-9, n_epochs=5, engine=engine).learn(32)
-    critic = model._trainer.optimizers._made["critic"].optimizer
+    critic = model._lab_trainer.optimizers._made["critic"].optimizer
     assert model.policy.optimizer.state[model.policy.action_net.bias]["step"] == 1
     assert critic.state[model.policy.value_net.bias]["step"] == 10
 

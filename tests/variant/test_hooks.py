@@ -24,7 +24,7 @@ def test_spo_on_paper():
         ratio, advantage, clip_range = torch.tensor([1.2, 0.5]), torch.tensor([2.0, -1.0]), torch.tensor(0.2)
 
     # 2.4 - 5 * 0.04, and -0.5 - 2.5 * 0.25
-    assert build(variant="spo")._trainer.variant.parts[0].surrogate(Seen).tolist() == pytest.approx([2.2, -1.125])
+    assert build(variant="spo")._lab_trainer.variant.parts[0].surrogate(Seen).tolist() == pytest.approx([2.2, -1.125])
 
 
 def test_custom_advantages_are_used():
@@ -40,7 +40,7 @@ def test_a_loss_that_needs_the_networks_moves_the_update_to_eager():
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_variants_parameters_are_trained_beside_the_policys(engine):
     model = build(variant=variants.Auxiliary, engine=engine)
-    head = model._trainer.variant.parts[0].heads[0]
+    head = model._lab_trainer.variant.parts[0].heads[0]
     before = head.weight.detach().clone()
     model.learn(64)
     assert (head.weight - before).abs().min() > 1e-4

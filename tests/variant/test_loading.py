@@ -26,7 +26,7 @@ def test_an_edited_file_is_read_again(here):
     path = write(here / "v.py", DUAL_CLIP)
     build(variant=path)
     write(path, DUAL_CLIP.replace("1.01", "2.02"))
-    assert build(variant=path)._trainer.variant.options() == {"floor": 2.02}
+    assert build(variant=path)._lab_trainer.variant.options() == {"floor": 2.02}
 
 
 def test_a_local_file_that_hides_a_built_in_one_gets_a_notice_if_it_differs(here, caplog):
@@ -34,7 +34,7 @@ def test_a_local_file_that_hides_a_built_in_one_gets_a_notice_if_it_differs(here
     write(here / "variants" / "spo.py", DUAL_CLIP)
     build(variant="ppo")
     assert "hides" not in caplog.text
-    assert build(variant="spo")._trainer.variant.options() == {"floor": 1.01}
+    assert build(variant="spo")._lab_trainer.variant.options() == {"floor": 1.01}
     assert "hides" in caplog.text
 
 

@@ -11,7 +11,7 @@ from ppo_lab.settings import readers
 from ppo_lab.settings.schema import SETTINGS, Setting
 
 _OWN = (
-    Setting("baseline", readers.text, None, "the arm to test the others against; by default the plainest"),
+    Setting("baseline", readers.text, None, "the arm to test the others against; by default ppo with the fewest flags"),
     Setting("total_timesteps", readers.whole, None, "only the runs that asked for this many steps"),
     Setting("out", readers.text, "comparison", "the folder for the tables and the curves"),
 )
@@ -42,11 +42,11 @@ def command(argv: Sequence[str], prog: str) -> None:
 def _baseline_first(arms: list[Arm], name: str | None) -> list[Arm]:
     """Put the baseline first. Unless it is named, it is the `ppo` arm with the fewest settings changed."""
 
-    def oddness(arm: Arm) -> tuple[int, ...]:
+    def baseline_rank(arm: Arm) -> tuple[int, ...]:
         changed = sum(value != SETTINGS[key].default for key, value in arm.settings.items() if key in SETTINGS)
         return arm.name != name, arm.settings.get("variant") != "ppo", arm.name.count(","), changed, len(arm.name)
 
-    first = min(arms, key=oddness)
+    first = min(arms, key=baseline_rank)
     return [first, *(arm for arm in arms if arm is not first)]
 
 

@@ -45,11 +45,11 @@ def command(argv: Sequence[str], prog: str) -> None:
 
         for path in filter(None, (out, video)):
             path.parent.mkdir(parents=True, exist_ok=True)
-        with _filming(video, env) if video else nullcontext() as film:
-            tape = _EpisodeRecorder(env, film)
-            episodes = play(model, env, args["episodes"], seed, args["sample"], tape.before, tape.after)
+        with _open_video(video, env) if video else nullcontext() as video_writer:
+            recorder = _EpisodeRecorder(env, video_writer)
+            episodes = play(model, env, args["episodes"], seed, args["sample"], recorder.before, recorder.after)
     with atomic_write(out) as file:
-        np.savez_compressed(file, **tape.arrays(episodes))
+        np.savez_compressed(file, **recorder.arrays(episodes))
     returns = ", ".join(f"{episode.total:.1f}" for episode in episodes)
     print(f"Wrote {out}{f' and {video}' if video else ''}. Returns: {returns}")
 
@@ -57,10 +57,10 @@ def command(argv: Sequence[str], prog: str) -> None:
 class _EpisodeRecorder:
     """Collects each episode's steps from `play`'s callbacks, and passes the first environment's frames to the video."""
 
-    def __init__(self, env: Any, film: Any) -> None:
+    def __init__(self, env: Any, video_writer: Any) -> None:
         from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
-        self._env, self._film, self._normalizer = env, film, unwrap_vec_normalize(env)
+        self._env, self._film, self._normalizer = env, video_writer, unwrap_vec_normalize(env)
         self._rows: dict[str, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
 
     def before(self, observations: Any, episodes: Any) -> None:
@@ -97,7 +97,7 @@ class _EpisodeRecorder:
 
 
 @contextmanager
-def _filming(path: Path, env: Any) -> Iterator[Any]:
+def _open_video(path: Path, env: Any) -> Iterator[Any]:
     import imageio.v2 as imageio
 
     if env.render_mode != "rgb_array":

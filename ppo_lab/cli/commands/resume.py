@@ -11,7 +11,7 @@ _OWN = (
     Setting("total_timesteps", readers.whole, None, "a new total; by default the run's"),
     Setting("allow_changed_variant", readers.boolean, False, "go on though the variant's source has changed"),
     Setting("variant", readers.text, None, "where the variant is now"),
-    Setting("callback", readers.wrapper, None, "in place of the run's callbacks", many=True),
+    Setting("callback", readers.name_with_keywords, None, "in place of the run's callbacks", many=True),
     Setting("device", readers.text, None, "by default the run's, if this machine has it"),
     *STORED_REMOTE,
     SETTINGS["progress"],

@@ -57,7 +57,10 @@ def command(argv: Sequence[str], prog: str) -> None:
 
 
 def doubling(run: Callable[[int], Measurement], first: int, most: int) -> Iterator[Measurement | str]:
-    """Yield a measurement for each doubling, and then the reason to stop. It takes two doublings without a gain."""
+    """Yield a measurement for each doubling of the replicas, and then the reason to stop.
+
+    It stops after two doublings without a gain, or at the limit of memory or of `most`.
+    """
     best, flat, n_envs = 0.0, 0, first
     while True:
         try:

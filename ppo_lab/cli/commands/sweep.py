@@ -84,9 +84,9 @@ def _arms(given: Mapping[str, Any], options: Mapping[str, dict[str, Setting]], s
         raise UsageError("A server takes one client, so a sweep cannot share it among its runs.")
     for name in given.keys() & NOT_IN_RUN_NAME - {"name", "runs_dir"}:
         if len(given[name]) > 1:
-            raise UsageError(f"{SETTINGS[name].flag} does not change what is trained, so it takes one value.")
+            raise UsageError(f"{SETTINGS[name].flag} does not make a new arm, so it takes one value.")
     arms: dict[Any, RunSpec] = {}
-    foreign = {name for own in options.values() for name in own}
+    other_options = {name for own in options.values() for name in own}
     for variant, own in options.items():
         flags = own | SETTINGS
         axes = {
@@ -96,11 +96,15 @@ def _arms(given: Mapping[str, Any], options: Mapping[str, dict[str, Setting]], s
         }
         for texts in product(*axes.values()):
             point = dict(zip(axes, texts, strict=True))
-            spec = make_run_spec({name: text for name, text in point.items() if name != "name"}, variant, own, foreign)
+            spec = make_run_spec(
+                {name: text for name, text in point.items() if name != "name"}, variant, own, other_options
+            )
             if "name" in point:
-                spec = make_run_spec(point | {"name": safe_name(f"{point['name']},{spec.name}")}, variant, own, foreign)
+                spec = make_run_spec(
+                    point | {"name": safe_name(f"{point['name']},{spec.name}")}, variant, own, other_options
+                )
             first = arms.setdefault(spec.arm_folder, spec)
-            if (first.request, first.sources.imports) != (spec.request, spec.sources.imports):
+            if (first.request_hash, first.sources.imports) != (spec.request_hash, spec.sources.imports):
                 raise UsageError(f"Two different arms would share the folder {first.arm_folder}. Rename one's file.")
             if len(arms) * seeds > _MOST_RUNS:
                 raise UsageError(f"A sweep may have {_MOST_RUNS:,} runs at most.")

@@ -10,8 +10,8 @@ from ppo_lab.settings.schema import GROUPS, SETTINGS, Setting
 from ppo_lab.variant.loading import VariantSpec, find_variants
 
 
-def command(argv: Sequence[str], prog: str, script: type | None = None) -> None:
-    spec = read_run_spec(argv, prog, script)
+def command(argv: Sequence[str], prog: str, script_variant: type | None = None) -> None:
+    spec = read_run_spec(argv, prog, script_variant)
     from ppo_lab.cli.progress import showing_progress
     from ppo_lab.cli.running import train
 
@@ -33,21 +33,21 @@ class TrainArguments:
         return make_run_spec(given, self.variant, self.options)
 
 
-def read_run_spec(argv: Sequence[str], prog: str, script: type | None = None) -> RunSpec:
-    args = read_flags(argv, prog, __doc__, script=script)
+def read_run_spec(argv: Sequence[str], prog: str, script_variant: type | None = None) -> RunSpec:
+    args = read_flags(argv, prog, __doc__, script_variant=script_variant)
     return args.spec(args.given)
 
 
 def read_flags(
-    argv: Sequence[str], prog: str, summary: str | None, own: Sequence[Setting] = (), script: type | None = None
+    argv: Sequence[str], prog: str, summary: str | None, own: Sequence[Setting] = (), script_variant: type | None = None
 ) -> TrainArguments:
     """Parse the flags of `train`, the variant's options, and the command's `own` flags.
 
-    `script` is a script's variant.
+    `script_variant` is the class that a script passed to `ppo_lab.main`.
     """
     peek = Parser(prog, add_help=False)
     peek.add_argument("--variant")
-    variant: VariantSpec = peek.parse_known_args(argv)[0].variant or script or "ppo"
+    variant: VariantSpec = peek.parse_known_args(argv)[0].variant or script_variant or "ppo"
     only_help = variant == "ppo" and not {"-h", "--help"}.isdisjoint(argv)  # it has no options, so skip importing torch
     options = {} if only_help else options_for(variant)
     parser, taken = Parser(prog, summary, usage="%(prog)s --env ID [flags]"), {*SETTINGS, *(flag.name for flag in own)}

@@ -69,7 +69,7 @@ def preset_values(
                 raise unknown("key", key, [*known, *_ZOO_NAMES])
             if setting in found:
                 raise UsageError(f"{key} repeats the setting {setting}.")
-            found[setting] = _plain(value)
+            found[setting] = _to_builtin_containers(value)
             _check(known[setting], key, found[setting])
         except UsageError as error:
             raise UsageError(f"{path}, line {entry.lines[key]}: {error}") from None
@@ -92,10 +92,10 @@ def _is_atari(env: str) -> bool:
         return bool(re.search(r"(^|:)ALE/|(NoFrameskip|Deterministic)-v\d$", env))
 
 
-def _plain(value: Any) -> Any:
+def _to_builtin_containers(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
+        return {key: _to_builtin_containers(item) for key, item in value.items()}
+    return [_to_builtin_containers(item) for item in value] if isinstance(value, list) else value
 
 
 def _check(flag: Setting, key: str, value: Any) -> None:

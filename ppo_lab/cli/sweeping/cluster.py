@@ -39,7 +39,7 @@ _CONNECT_SECONDS = 10
 
 
 def run_on_ray(jobs: list[SweepJob], address: str, cpus: float, gpus: float) -> Iterator[JobStatus]:
-    """The `Runner` for Ray. A run's own folder is not locked meanwhile, so two sweeps of the same arm take turns."""
+    """The `Runner` for Ray. It locks each arm's folder, since runs train elsewhere. A second sweep of it waits."""
     with _connected(address), ExitStack() as stack:
         for folder in sorted({job.folder.parent for job in jobs}):
             folder.mkdir(parents=True, exist_ok=True)

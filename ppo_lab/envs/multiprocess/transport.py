@@ -59,7 +59,7 @@ class SharedArrays:
         self._views: dict[str, np.ndarray] = {}
 
     def actions(self, code: str) -> np.ndarray:
-        """The actions as an array of this NumPy type code. Casting them could change an environment's arithmetic."""
+        """A view of the shared actions in the sender's dtype, so that they are never cast."""
         if code not in self._views:
             self._views[code] = np.ndarray(self.action_shape or (), code, self._actions)
         return self._views[code]

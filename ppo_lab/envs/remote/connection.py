@@ -88,8 +88,8 @@ class ServerConnection:
     def _discard_replies(self) -> None:
         """Drop the replies that are still to come. After an interrupt, a request may be unsent and a reply half read.
 
-        An empty frame ends a request that is half sent. The server's refusal of an unknown `op` then repeats its name,
-        and is the last reply.
+        So send an empty frame, which ends any half-sent request, and then a request with a random `op`. The server's
+        error quotes that `op`, and is the last reply.
         """
         token, self._deadline = os.urandom(16).hex(), time.monotonic() + self._timeout
         with self.failing_as("takes no more requests"):

@@ -12,7 +12,7 @@ from msgspec.msgpack import Ext
 from ppo_lab.errors import UsageError
 
 VERSION = b"ppo-lab/1"
-PROBE = b"ppo-lab/probe"
+PROBE = b"ppo-lab/probe"  # a server sends this to test whether its client is still connected; clients ignore it
 _ARRAY, _SCALAR, _TUPLE = 1, 2, 3
 _KINDS = "biuf"
 _MAX_DEPTH = 32

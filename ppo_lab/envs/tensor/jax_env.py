@@ -1,4 +1,4 @@
-"""Stateless JAX environments as TensorEnvs. Arrays cross over DLPack, without a copy."""
+"""Stateless JAX environments as TensorEnvs. Contiguous arrays on one device are shared through DLPack."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -63,7 +63,7 @@ def from_gymnax(env: Any, params: Any = None) -> TensorEnv:
     convert = import_module("gymnax.environments.spaces").gymnax_space_to_gym_space
     both_spaces = convert(env.observation_space(params)), convert(env.action_space(params))
     made = JaxEnv(reset, step, lambda both: both["observation"], *both_spaces, int(params.max_steps_in_episode))
-    vars(made)["_pooled_together"] = [name for name in made.names if name.startswith("observation")]
+    vars(made)["_required_reset_pool_keys"] = [name for name in made.names if name.startswith("observation")]
     return made
 
 

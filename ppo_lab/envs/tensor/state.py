@@ -1,4 +1,4 @@
-"""Saves and restores the running episodes of tensor environments, for checkpoints. Other environments cannot."""
+"""Saves and restores the running episodes of tensor environments, for checkpoints. Others restart their episodes."""
 
 from collections.abc import Iterator
 from copy import deepcopy
@@ -22,7 +22,7 @@ _OF_WRAPPER: dict[type, tuple[str, ...]] = {
 }
 
 
-def read_episodes(env: sb3.VecEnv) -> dict[str, Any] | None:
+def capture_env_state(env: sb3.VecEnv) -> dict[str, Any] | None:
     """The state of the environments and their wrappers.
 
     None unless they are tensor environments under known wrappers.
@@ -39,8 +39,8 @@ def read_episodes(env: sb3.VecEnv) -> dict[str, Any] | None:
     }
 
 
-def write_episodes(env: sb3.VecEnv, saved: dict[str, Any] | None) -> bool:
-    """Restore what `read_episodes` returned, and say whether that was possible.
+def restore_env_state(env: sb3.VecEnv, saved: dict[str, Any] | None) -> bool:
+    """Restore what `capture_env_state` returned, and say whether that was possible.
 
     It needs the same device and wrappers.
     """

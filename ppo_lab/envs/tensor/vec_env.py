@@ -47,7 +47,7 @@ class TensorVecEnv(VecEnv):
         self._follows_model = device == "auto"
         self.batched = BatchedEnv(env, n_envs, get_device(device), reset_pool)
         if isinstance(reset_pool, Mapping) and (
-            missing := set(getattr(env, "_pooled_together", ())) - reset_pool.keys()
+            missing := set(getattr(env, "_required_reset_pool_keys", ())) - reset_pool.keys()
         ):
             raise UsageError(f"reset_pool must also hold {', '.join(sorted(missing))}, to match its states.")
         self._start_time = time.time()

@@ -142,7 +142,7 @@ def test_a_loss_from_behaviour_cloning_may_stay_in_scope(engine):
         model = build(engine=name, device=device_of(engine), variant=variants.Auxiliary)
         observations = torch.ones(4, 3, device=model.device)
         values, log_probs, _ = model.policy.evaluate_actions(observations, observations[:, 0].long())
-        losses.append(model._trainer.variant.parts[0].heads[0](values.expand(4, 2)).sum() - log_probs.mean())
+        losses.append(model._lab_trainer.variant.parts[0].heads[0](values.expand(4, 2)).sum() - log_probs.mean())
         losses[-1].backward()
         model.policy.optimizer.step()
         models.append(model.learn(64))
@@ -202,7 +202,7 @@ def test_tf32_does_not_make_a_critic_look_batch_dependent(monkeypatch):
         {"case": "image", "policy_kwargs": apart},
         {"policy_kwargs": extractor(partial(Layer, rounding_by_size))},
     ):
-        assert build(engine="cuda_graph", **settings)._trainer.engines.context.defers_values
+        assert build(engine="cuda_graph", **settings)._lab_trainer.engines.context.defers_values
 
 
 @pytest.mark.parametrize("engine", GRAPHS)
@@ -210,5 +210,5 @@ def test_tf32_does_not_make_a_critic_look_batch_dependent(monkeypatch):
     "coupling", [lambda self, x: x - 0.01 * x.mean(0), lambda self, x: x * len(x)], ids=["others", "size"]
 )
 def test_a_critic_that_depends_on_its_batch_is_still_found(coupling, engine):
-    reasons = build(engine=engine, policy_kwargs=extractor(partial(Layer, coupling)))._trainer.engines.reasons
+    reasons = build(engine=engine, policy_kwargs=extractor(partial(Layer, coupling)))._lab_trainer.engines.reasons
     assert "depends on the others" in reasons["batch_values"]

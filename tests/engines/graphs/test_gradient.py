@@ -46,11 +46,11 @@ def trained(case, variant):
 )
 def test_the_written_out_gradient_equals_autograds(case, variant, terms, coefficients, size, micro_batch_size):
     model = trained(case, variant)
-    networks = model._trainer.engines.networks
+    networks = model._lab_trainer.engines.networks
     updater = updater_of(model, None)
     samples = model.rollout_buffer.flatten(upload=False)
     job = updater.inputs(replace(updater.phases(lambda: samples)[0], terms=terms), samples)
-    parts = replace(job, coefficients=coefficients), networks, model._trainer.variant, micro_batch_size
+    parts = replace(job, coefficients=coefficients), networks, model._lab_trainer.variant, micro_batch_size
     plain, short, indices = EagerUpdateStep(*parts), CapturableUpdateStep(*parts), torch.arange(size)
     expected = plain.gradient(indices), plain.grads()
     with GraphCache(networks, Rehearsal(networks.device)).capturable(list).context():
@@ -80,7 +80,7 @@ def test_the_default_graphs_are_small(env):
     items = (
         ppo_lab.PPO("MlpPolicy", env, n_steps=64, n_epochs=1, engine="rehearsal")
         .learn(64)
-        ._trainer.engines._by_stage["act"]
+        ._lab_trainer.engines._by_stage["act"]
     )
     graphs = {key[0]: item for key, item in items._cache.items.items()}
     [step] = graphs["update"]._steps.values()

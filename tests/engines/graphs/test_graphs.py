@@ -91,7 +91,7 @@ def test_capturing_leaves_no_trace(engine):
 
     layer = lambda: nn.Sequential(nn.BatchNorm1d(8), nn.Dropout())  # noqa: E731
     model = build(engine=engine, policy_kwargs=extractor(layer)).learn(32)
-    before, engines = state(model), model._trainer.engines
+    before, engines = state(model), model._lab_trainer.engines
     engines._choose(model)
     updater = updater_of(model, None)
     samples = model.rollout_buffer.flatten()
@@ -290,13 +290,13 @@ def test_no_captured_function_mixes_devices(case, monkeypatch):
     """On `meta`, as on a GPU, a tensor left on the host stands out."""
     model, meta = build(case=case, engine="eager", variant=variants.Auxiliary), torch.device("meta")
     model.policy.to(meta)
-    model._trainer.variant._slots = [{}]
-    model._trainer.variant.setup(model.policy)
+    model._lab_trainer.variant._slots = [{}]
+    model._lab_trainer.variant.setup(model.policy)
     networks = ActorCritic(model.policy)
     model.clip_range_vf = 0.2
     monkeypatch.setattr("ppo_lab.utils.snapshots.Snapshot.__exit__", lambda *_: None)
-    [inputs] = make_trial_inputs(model._trainer.variant, model._trainer.optimizers, model, networks)
-    update_step = EagerUpdateStep(inputs, networks, model._trainer.variant, 5)
+    [inputs] = make_trial_inputs(model._lab_trainer.variant, model._lab_trainer.optimizers, model, networks)
+    update_step = EagerUpdateStep(inputs, networks, model._lab_trainer.variant, 5)
     indices, observations = update_step.order(np.arange(8)), networks.example(2)
     cache, tracer = GraphCache(networks, Rehearsal(meta)), OpTracer(meta, keep_ops=True)
     cache.follow_noise()

@@ -438,7 +438,7 @@ def test_another_threads_draws_are_neither_a_hazard_nor_undone(engine, recwarn):
         model = build(policy_kwargs=extractor(shared=False), **settings).learn(32)
         env = TensorVecEnv(Walk(), 4, device=device_of(engine))
         ppo_lab.PPO("MultiInputPolicy", env, **SMALL | settings).learn(64)
-    assert model._trainer.engines.reasons == {}
+    assert model._lab_trainer.engines.reasons == {}
     assert not [warning for warning in recwarn if "random numbers" in str(warning.message)]
     assert len(set(drawn)) == len(drawn) > 10
 

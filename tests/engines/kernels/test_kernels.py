@@ -44,7 +44,7 @@ def test_gradients_equal_autograds(case, actor, critic, activation, size, clip_r
     model = build(case=case, policy_kwargs=policy_kwargs, variant=variant).learn(32, Hooks())
     for parameter in model.policy.parameters():  # far enough from the rollout's weights that clips bite
         parameter.data.add_(0.1 * torch.randn_like(parameter))
-    engines = model._trainer.engines
+    engines = model._lab_trainer.engines
     updater, samples = updater_of(model, clip_range_vf), model.rollout_buffer.flatten(upload=False)
     job = updater.inputs(
         replace(updater.phases(lambda: samples)[0], batch_size=size),
@@ -74,9 +74,9 @@ def test_the_kernels_work_in_place_on_torchs_state():
 
 def test_an_observation_of_the_wrong_size_never_reaches_raw_memory():
     with pytest.raises(ValueError, match="2 features, and its space has 3"):
-        build()._trainer.engines.act(np.zeros((2, 2), np.float32))
+        build()._lab_trainer.engines.act(np.zeros((2, 2), np.float32))
     with pytest.raises(ValueError, match="outside its discrete space"):
-        build(case="multi_binary")._trainer.engines.act(np.array([0, 4]))
+        build(case="multi_binary")._lab_trainer.engines.act(np.array([0, 4]))
 
 
 @pytest.mark.slow
@@ -86,7 +86,7 @@ def test_the_bytes_do_not_depend_on_threads_or_their_timing(variant, monkeypatch
         monkeypatch.setattr(torch, "get_num_threads", lambda: threads)  # the kernels' threads alone
         env = ppo_lab.make_env("Pendulum-v1", 700, backend="tensor")
         model = ppo_lab.PPO("MlpPolicy", env, n_steps=4, batch_size=1300, variant=variant, engine="cpu_kernels", seed=0)
-        helped = bool(model.learn(5000)._trainer.engines._by_stage["update"]._threads._helpers)
+        helped = bool(model.learn(5000)._lab_trainer.engines._by_stage["update"]._threads._helpers)
         assert helped == (threads > 1)
         return weights(model).numpy().tobytes()
 
@@ -174,7 +174,7 @@ def test_blas_gets_its_threads_back_after_two_models_that_overlap():
     def threads():
         return [library["num_threads"] for library in threadpool_info() if library["user_api"] == "blas"]
 
-    first, second = (build(engine="cpu_kernels")._trainer.engines.running() for _ in range(2))
+    first, second = (build(engine="cpu_kernels")._lab_trainer.engines.running() for _ in range(2))
     with threadpool_limits(2, "blas"):
         before = threads()
         first.__enter__()
