@@ -10,15 +10,31 @@ import sys
 from pathlib import Path
 from statistics import fmean, stdev
 
+import ppo_lab
 from benchmarks.common import ROOT, publish, table
+from benchmarks.tasks import Speeding
 from ppo_lab.cli.main import run
+from ppo_lab.envs import TensorVecEnv
 
 RUNS = ROOT / "runs" / "studies"
 # Episodes of Pendulum last 200 steps, and Acrobot's fall from 500 to about 90 as it learns.
 SHARED = "--backend tensor --n-envs 16 --learning-rate 1e-3 --batch-size 256 --total-timesteps 160000"
 PENDULUM = f"--env Pendulum-v1 {SHARED} --eval-episodes 50 --gamma 0.95"
 ACROBOT = f"--env Acrobot-v1 {SHARED} --eval-episodes 50 --n-epochs 4"
-VARIANTS = ("spo", "ppo_split_optim", "ppo_adaptive_lr", "ppo_dual_clip", "ppo_kl_penalty")
+COST_LIMIT = 5
+ANY_TASK = "spo ppo_kl_penalty ppo_dual_clip ppo_adaptive_lr ppo_split_optim ppo_layer_norm"
+OWN_TASK = f"{SHARED} --eval-episodes 50 --n-epochs 4 --n-steps 64 --env benchmarks.tasks"
+# Each task's flags, and the variants that suit it.
+VARIANT_TASKS = {
+    "Pendulum": (f"{PENDULUM} --normalize --n-steps 128", f"{ANY_TASK} rpo ppo_beta ppg --aux-every 16"),
+    "Acrobot": (f"{ACROBOT} --normalize --n-steps 128", f"{ANY_TASK} ppg --aux-every 16"),
+    "Pendulum, raw rewards": (
+        f"{PENDULUM} --normalize dict(norm_reward=False) --n-steps 128",
+        "ppo_popart ppo_hl_gauss",
+    ),
+    "Chain": (f"{OWN_TASK}:Chain", "ppo_rnd"),
+    "Speeding": (f"{OWN_TASK}:Speeding", f"ppo_lagrangian --cost-limit {COST_LIMIT}"),
+}
 PUBLISHED = {
     "CartPole-v1": 500,
     "Acrobot-v1": -73.5,
@@ -39,7 +55,8 @@ def compared(name: str, *lines: str) -> list[dict[str, str]]:
 
 def cells(row: dict[str, str], *more: str) -> list[str]:
     verdict = row["verdict"] + (f" (p = {float(row['p']):.2g})" if row["p"] else "")
-    interval = f"{float(row['iqm']):,.0f} ({float(row['low']):,.0f} to {float(row['high']):,.0f})"
+    digits = 1 if abs(float(row["iqm"])) < 30 else 0
+    interval = "{} ({} to {})".format(*(f"{float(row[name]):,.{digits}f}" for name in ("iqm", "low", "high")))
     return [
         interval,
         f"{float(row['mean']):,.0f}",
@@ -76,13 +93,32 @@ def split() -> None:
 
 
 def variants() -> None:
-    same = f"--normalize --n-steps 128 --seeds 10 --variant ppo {' '.join(VARIANTS)}"
-    found = compared("variants", *(f"{task} {same}" for task in (PENDULUM, ACROBOT)))
-    plain = {row["env"]: cells(row)[0] for row in found if row["setting.variant"] == "ppo"}
-    for name in VARIANTS:
-        rows = [(row["env"], plain[row["env"]], *cells(row)[::2]) for row in found if row["setting.variant"] == name]
-        publish("result", table(("", "`ppo`", f"`{name}`", "verdict"), rows), f"variants/{name}.md")
-    shutil.copy(RUNS / "comparisons" / "variants" / "curves.png", ROOT / "docs" / "variants.png")
+    rows = []
+    for task, (flags, names) in VARIANT_TASKS.items():
+        found = compared(f"variants/{task}", f"{flags} --seeds 10 --variant ppo {names}")
+        arms = {row["setting.variant"]: cells(row) for row in found}
+        plain = arms.pop("ppo")[0]
+        rows += [(f"`{name}`", task, plain, *arm[::2]) for name, arm in arms.items()]
+    header = ("", "task", "`ppo`", "the variant", "verdict")
+    publish("results", table(header, sorted(rows)), "built-in-variants.md")
+    costs: dict[str, list[float]] = {}
+    for file in sorted((RUNS / "variants" / "Speeding").glob("*/*/seed-*/model.zip")):
+        model = ppo_lab.PPO.load(file, device="cpu", seed=0)
+        costs.setdefault(f"`{model.variant}`", []).append(mean_cost(model))
+    cost_rows = [(name, f"{fmean(each):.1f} ({min(each):.1f} to {max(each):.1f})") for name, each in costs.items()]
+    title = f"mean of ten seeds (range); the limit is {COST_LIMIT}"
+    publish("costs", table(("", title), cost_rows), "built-in-variants.md")
+    shutil.copy(RUNS / "comparisons" / "variants" / "Pendulum" / "curves.png", ROOT / "docs" / "variants.png")
+
+
+def mean_cost(model: ppo_lab.PPO) -> float:
+    """The mean cost of 200 episodes of `Speeding`."""
+    env = TensorVecEnv(Speeding(), 200, seed=0, device="cpu")
+    observations, total = env.reset(), 0.0
+    for _ in range(Speeding.max_episode_steps):
+        observations, _, _, infos = env.step(model.predict(observations)[0])
+        total += fmean(info["cost"] for info in infos)
+    return total
 
 
 def tuned() -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.classic_control import PendulumEnv
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,15 @@ class Frames(gymnasium.Env):
         return self._frame, float(action == 0), False, False, {}
 
 
+class CostlyPendulum(PendulumEnv):
+    """The size of the torque is a cost, in `info`."""
+
+    def step(self, action: Any) -> Any:
+        return *super().step(action)[:4], {"cost": abs(float(action[0]))}
+
+
 gymnasium.register("Frames-v0", Frames, max_episode_steps=800)
+gymnasium.register("CostlyPendulum-v0", CostlyPendulum, max_episode_steps=200)
 
 _ATARI = {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
 WORKLOADS = {
@@ -62,6 +71,7 @@ WORKLOADS = {
     "pendulum-4": Workload(
         "Pendulum-v1", 4, 16, {"n_steps": 1024, "batch_size": 256, "n_epochs": 2, "gamma": 0.9}, network="ReLU"
     ),
+    "costly-4": Workload("benchmarks.workloads:CostlyPendulum-v0", 4, 32, {"n_steps": 256}),
     "pong-16": Workload("ALE/Pong-v5", 16, 2, _ATARI, images=True),
     "frames-16": Workload("benchmarks.workloads:Frames-v0", 16, 2, _ATARI, images=True),
 }

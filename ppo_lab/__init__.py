@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from ppo_lab.algorithm import PPO
     from ppo_lab.cli.main import main
     from ppo_lab.envs.make import make_env
-    from ppo_lab.variant.batch import Batch, Rollout
+    from ppo_lab.variant.batch import Batch
     from ppo_lab.variant.phase import Phase, Update
+    from ppo_lab.variant.rollout import Rollout
     from ppo_lab.variant.variant import Variant
 
 __version__ = "0.1.0"
@@ -21,7 +22,7 @@ __getattr__ = lazy_exports(
     __name__,
     PPO="algorithm",
     Batch="variant.batch",
-    Rollout="variant.batch",
+    Rollout="variant.rollout",
     Phase="variant.phase",
     Update="variant.phase",
     Variant="variant.variant",

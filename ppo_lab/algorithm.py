@@ -45,6 +45,8 @@ _READ_EACH_UPDATE = ("gamma", "gae_lambda", "ent_coef", "vf_coef", "max_grad_nor
 class PPO(stable_baselines3.PPO):
     """Stable-Baselines3's PPO on a faster loop. It takes all of SB3's arguments, and these keywords.
 
+    `ent_coef` may also be a schedule.
+
     :param variant: a name, the path of a .py file, or a `Variant` class; "spo+ppo_split_optim" combines two
     :param variant_kwargs: the variant's own options
     :param engine: what runs the networks. "auto" picks the fastest engine that can run each stage; a named engine runs
@@ -80,7 +82,7 @@ class PPO(stable_baselines3.PPO):
         clip_range: float | Schedule = 0.2,
         clip_range_vf: float | Schedule | None = None,
         normalize_advantage: bool = True,
-        ent_coef: float = 0.0,
+        ent_coef: float | Schedule = 0.0,
         vf_coef: float = 0.5,
         max_grad_norm: float = 0.5,
         use_sde: bool = False,
@@ -180,6 +182,7 @@ class PPO(stable_baselines3.PPO):
                 if recorder:
                     recorder.end_iteration(self, logged)
             callback.on_training_end()
+        trainer.warn_of_untrained_parameters(self)
         return self
 
     def collect_rollouts(

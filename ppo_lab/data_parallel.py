@@ -92,8 +92,21 @@ class DataParallel:
         everyone = ranks().gather({name: each.cpu() for name, each in mine.items()})
         for name in everyone[0].keys() & mine.keys():
             values = [theirs[name] for theirs in everyone if name in theirs]
+            if any(value.shape != values[0].shape for value in values):
+                raise UsageError(
+                    f'The ranks cannot average {name}, whose shapes differ. A key of `state` that starts with "local/" '
+                    "stays each rank's own."
+                )
             if not all(value.equal(values[0]) for value in values):
                 mine[name].copy_(sum(values[1:], values[0]) / len(values))
+
+    def join_weights(self, weights: Callable[[], Mapping[str, Tensor]]) -> None:
+        """After a hook has run on each rank's own rollout: average the state, and take rank 0's parameters."""
+        if ranks().size > 1:
+            self.average_buffers(weights)
+            ranks().broadcast(
+                [each for each in weights().values() if each.requires_grad or isinstance(each, Parameter)]
+            )
 
 
 def seed_environments(model: PPO, first: int) -> None:

@@ -67,6 +67,12 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
     return UsageError(f"Unknown {kind} {name!r}. {advice}".strip())
 
 
+def shape_or_type(value: object) -> str:
+    """Describe a wrong result in a message: a tensor by its shape, and anything else by its type."""
+    kind = type(value)
+    return f"shape {tuple(value.shape)}" if hasattr(value, "detach") and hasattr(value, "shape") else kind.__name__
+
+
 @cache
 def _library_roots() -> tuple[Path, ...]:
     specs = [find_spec(name) for name in ("ppo_lab", "torch", "stable_baselines3", "numpy", "gymnasium")]

@@ -14,7 +14,19 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import get_action_dim
 from torch import Tensor
 
+from ppo_lab.errors import UsageError
 from ppo_lab.utils.trees import Tree
+
+# In a `FlatRollout`, the names of a variant's own fields start with this.
+EXTRAS = "extras/"
+# The field behind each name in `Batch`, apart from the observations.
+FIELD_OF = {
+    "actions": "actions",
+    "advantage": "advantages",
+    "returns": "returns",
+    "old_values": "values",
+    "old_log_prob": "log_probs",
+}
 
 
 class Field(NamedTuple):
@@ -50,7 +62,7 @@ class FlatRollout:
     """
 
     fields: Mapping[str, Tree]
-    """"observations" and each field that is `in_update`, as tensors of shape (samples, ...)."""
+    """"observations", each field that is `in_update`, and any extras, as tensors of shape (samples, ...)."""
     indices: Any
     """The samples to train on: an array in SB3's order, environment by environment, or a tensor on the device."""
     capacity: int
@@ -59,6 +71,15 @@ class FlatRollout:
     """Whether the number of samples to train on varies from one update to the next."""
     min_epoch_size: int = 0
     """Epochs are padded to this many samples, so that all ranks take the same number of gradient steps."""
+    missing: frozenset[str] = frozenset()
+    """The fields that a phase's own data lacks. They hold zeros, which no loss may read."""
+    made_up: bool = False
+    """Whether these are the samples of a trial, which have no extras."""
+
+    def require(self, field: str) -> None:
+        if field in self.missing:
+            name = next(name for name, each in FIELD_OF.items() if each == field)
+            raise UsageError(f"The loss of a phase needs {name!r}, which is not in that phase's data.")
 
     def minibatches(self, batch_size: int) -> tuple[int, int]:
         """The size of a full minibatch, and of an epoch.

@@ -16,9 +16,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ppo_lab.fields import FlatRollout
+from ppo_lab.maths import GaeInputs
 from ppo_lab.policy.actor_critic import ActorCritic
 from ppo_lab.utils.trees import Tree
-from ppo_lab.variant.batch import Coefficients, Rollout
+from ppo_lab.variant.batch import Coefficients
 from ppo_lab.variant.combined import CombinedVariant
 from ppo_lab.variant.phase import Phase
 
@@ -48,6 +49,8 @@ class EngineContext:
     automatic: bool
     """Whether the user asked for `engine="auto"`, so that another engine takes over a stage that this one refuses."""
     n_envs: int
+    batch_size: int
+    """The model's setting when the engines were chosen. It serves only to choose them."""
     max_steps: int
     rollout_bytes: int
     micro_batch_size: int | None
@@ -137,7 +140,7 @@ class Engine(ABC):
         """(n,) values of observations that are given as tensors."""
 
     @abstractmethod
-    def advantages(self, rollout: Rollout) -> Tensor:
+    def advantages(self, rollout: GaeInputs) -> Tensor:
         """(steps, n_envs) generalized advantage estimates, on the rollout's device."""
 
     @abstractmethod

@@ -1,6 +1,7 @@
 """PPO's equations as pure functions. Where the exact bytes depend on the order of operators, it is SB3's."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +35,17 @@ def clip_gradients(grads: Sequence[Tensor], max_norm: Tensor) -> None:
     if grads:
         scale = (torch.nn.utils.get_total_norm(grads) + 1e-6).reciprocal()
         torch._foreach_mul_(list(grads), (scale * max_norm.to(scale.dtype)).clamp(max=1.0))
+
+
+class GaeInputs(NamedTuple):
+    """The arguments of `gae`. The tensors have shape (steps, n_envs)."""
+
+    rewards: Tensor
+    values: Tensor
+    next_values: Tensor
+    dones: Tensor
+    gamma: float
+    gae_lambda: float
 
 
 def gae_by_steps(

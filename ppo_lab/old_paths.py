@@ -16,7 +16,7 @@ _NEW_PATHS = {
     "ppo_lab.core.batch": "ppo_lab.variant.batch",
     "ppo_lab.core.errors": "ppo_lab.errors",
     "ppo_lab.core.phase": "ppo_lab.variant.phase",
-    "ppo_lab.core.samples": "ppo_lab.variant.batch",
+    "ppo_lab.core.samples": "ppo_lab.variant.rollout",
     "ppo_lab.core.variant": "ppo_lab.variant.variant",
     "ppo_lab.envs.pool": "ppo_lab.errors",
     "ppo_lab.lab": "ppo_lab.cli",

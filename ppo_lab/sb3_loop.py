@@ -110,6 +110,7 @@ def require_plain_settings(model: PPO, variant: CombinedVariant, translation: Sp
     asked = {
         f"variant={variant.name!r}": not variant.is_plain_ppo,
         f"engine={model.engine!r}": model.engine not in ("auto", "eager"),
+        "a schedule for ent_coef": callable(model.ent_coef),
         "max_mult": model.max_mult != 1,
         "micro_batch_size": model.micro_batch_size is not None,
         "precision": model.precision != "fp32",

@@ -27,7 +27,8 @@ from ppo_lab.envs.tensor.device_env import example_observations
 from ppo_lab.errors import Diverged, UsageError
 from ppo_lab.guard import DivergenceGuard
 from ppo_lab.policy.spaces import SpaceTranslation, translate
-from ppo_lab.rollout.buffer import Buffer, EditFollower
+from ppo_lab.rollout.advantages import prepare_rollout
+from ppo_lab.rollout.buffer import Buffer
 from ppo_lab.rollout.callbacks import runs_users_code
 from ppo_lab.rollout.device_collector import DeviceCollector
 from ppo_lab.rollout.host_collector import HostCollector
@@ -40,9 +41,11 @@ from ppo_lab.runs.recorder import RunOptions, RunRecorder
 from ppo_lab.runs.saving import ModelSaver
 from ppo_lab.sb3_loop import Sb3Loop, require_plain_settings, warn_of_skipped_methods, why_sb3_loop
 from ppo_lab.settings.schema import check_own_settings
+from ppo_lab.update.data import PhaseData
 from ppo_lab.update.loop import PhaseRun
 from ppo_lab.update.optimizers import PhaseOptimizers
-from ppo_lab.update.updater import Updater, clip_ranges, make_trial_inputs
+from ppo_lab.update.rollouts import CollectedRollout
+from ppo_lab.update.updater import Updater, make_trial_inputs, scheduled_values
 from ppo_lab.variant.combined import CombinedVariant
 
 if TYPE_CHECKING:
@@ -50,6 +53,8 @@ if TYPE_CHECKING:
 
 # How many of the first rollout's observations a user's networks are tried on.
 _TRIAL_SAMPLES = 32
+# A variant's parameter that no phase has trained is reported when `learn` ends, or after this many updates.
+_UPDATES_BEFORE_WARNING = 100
 # What a copy of a model keeps. The other parts hold memory addresses, closures or open files, and are made anew.
 _COPIED = ("variant", "optimizers", "saver", "_asked_device", "_device_note")
 log = logging.getLogger("ppo_lab")
@@ -142,33 +147,53 @@ class Trainer:
                     return False
             with _timed(model, "values"):
                 last_values = loop.compute_values()
+                if self.variant.replaces("prepare_rollout"):
+                    prepare_rollout(buffer, engines)
                 buffer.compute_returns_and_advantage(last_values, model._last_episode_starts)
         loop.end(last_values)
         return True
 
     def train(self, model: PPO) -> None:
         """Run the phases of one update, and log their statistics."""
-        buffer, engines = model.rollout_buffer, self.engines
+        buffer, engines, variant = model.rollout_buffer, self.engines, self.variant
         assert isinstance(buffer, Buffer)
+        join_ranks = partial(self._join_ranks, model)
         with _timed(model, "update"):
             engines.start_update(model, lambda: buffer.some_observations(_TRIAL_SAMPLES))
             engines.networks.set_training_mode(True)
             model._update_learning_rate(model.policy.optimizer)
-            updater = Updater(model, self.variant, self.optimizers, engines.networks, *clip_ranges(model))
+            updater = Updater(model, variant, self.optimizers, engines.networks, scheduled_values(model))
             buffer.use_device_storage(engines.storage_device)
             if (samples := self.parallel.pad_samples(model, buffer.flatten(), engines.names["update"])) is None:
                 return
-            current = EditFollower(buffer, samples) if updater.runs_users_code() else lambda: samples
+            rollout = CollectedRollout(buffer, samples, engines, updater.runs_users_code())
+            explained_variance = buffer.explained_variance()  # before a phase refreshes the values
+            join_ranks()
             with engines.running(), self.guard.guarding_update(model, self.weights(model)):
-                runs = updater.run(current, engines)
+                runs = updater.run(rollout, self._phase_data, engines, join_ranks)
                 logged = updater.summarize(runs)
                 # "loss" is the last minibatch's. A NaN in an earlier one need not reach the weights, as under a mask.
                 for name in ("loss", "policy_gradient_loss", "value_loss"):
                     if not math.isfinite(logged.get(name, 0.0)):
                         raise Diverged(f"The loss is {logged[name]}")
-            self.parallel.average_buffers(lambda: self.weights(model))
+                self.parallel.average_buffers(lambda: self.weights(model))
+                if variant.replaces("after_update"):
+                    updater.after_update(rollout)
+                    join_ranks()
         self.optimizers.gradient_steps += sum(run.gradient_steps for run in runs)
-        _log_update(model, runs, logged | {"explained_variance": buffer.explained_variance()})
+        self.optimizers.updates += 1
+        self._updates_here += 1
+        if self._updates_here == _UPDATES_BEFORE_WARNING:
+            self.warn_of_untrained_parameters(model)
+        _log_update(model, runs, logged | {"explained_variance": explained_variance} | updater.logged_by_variant)
+
+    def warn_of_untrained_parameters(self, model: PPO) -> None:
+        variant = self.variant
+        groups = [group for optimizer in variant.owned.optimizers().values() for group in optimizer.param_groups]
+        others = {*variant.original_policy.parameters, *(each for group in groups for each in group["params"])}
+        named = dict(model.policy.named_parameters()) | variant.owned.tensors()
+        added = {name: each for name, each in named.items() if each.requires_grad and each not in others}
+        self.optimizers.usage.warn(variant.name, added)
 
     def start_learning(self, model: PPO) -> None:
         """The checks and messages with which `learn` begins."""
@@ -252,7 +277,7 @@ class Trainer:
 
     def weights(self, model: PPO) -> dict[str, Tensor]:
         """The parameters and buffers of the policy, and the variant's tensors, by name."""
-        return self.variant.tensors() | self.engines.networks_of(model.policy).tensors
+        return self.variant.owned.common_tensors() | self.engines.networks_of(model.policy).tensors
 
     def say_once(self, say: Callable[[str], None], message: str) -> None:
         if message not in self._messages:
@@ -275,11 +300,20 @@ class Trainer:
         self.recorder, self.command = None, {}
         self._translation = None
         self._messages: set[str] = set()
+        self._phase_data = PhaseData()
+        self._updates_here = 0  # since this object was made, loaded or copied
+
+    def _join_ranks(self, model: PPO) -> None:
+        if self.variant.reacts_to_rollouts:
+            self.parallel.join_weights(
+                lambda: self.variant.owned.common_tensors() | model.policy.state_dict(keep_vars=True)
+            )
 
     def _open_buffer(self, model: PPO, env: VecEnv, buffer: Buffer, n_steps: int, first: Any) -> StoppingRule:
         skips_steps = stepping_for(env, model.tail == "pause").skips_steps
         rule = StoppingRule(n_steps, model.max_mult, model.tail, env.num_envs, skips_steps)
         buffer.open(rule.max_steps, rule.usual_count, self.translation(model).to_policy(first))
+        buffer.keep_details_for(self.variant)
         return rule
 
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -99,8 +100,17 @@ def against_eager(engine, steps=96, callback=lambda: None, **settings):
 
 
 def updater_of(model, clip_range_vf=None):
-    trainer = model._lab_trainer
-    return Updater(model, trainer.variant, trainer.optimizers, trainer.engines.networks, 0.2, clip_range_vf)
+    trainer, scheduled = model._lab_trainer, {"clip_range": 0.2, "clip_range_vf": clip_range_vf}
+    return Updater(model, trainer.variant, trainer.optimizers, trainer.engines.networks, scheduled)
+
+
+def first_phase(updater, samples):
+    return updater.phases(SimpleNamespace(samples=lambda: samples, for_variant=object))[0]
+
+
+def part_of(model, index=0):
+    """The instance of the model's variant."""
+    return model._lab_trainer.variant.parts[index]
 
 
 class Hooks(BaseCallback):

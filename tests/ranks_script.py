@@ -70,6 +70,8 @@ if sys.argv[1] == "agree":
         match_one_process(engine)
         for variant in ("ppo", "spo+ppo_split_optim", "ppo_adaptive_lr", "ppo_kl_penalty", "ppo_dual_clip"):
             stay_identical(engine, variant, tail="pause" if variant == "ppo" else "train")
+    options = {"variant_kwargs": {"aux_every": 2, "aux_epochs": 1}}
+    stay_identical("eager", "ppo_popart+ppo_rnd+ppg", **options)
     stay_identical("eager", "ppo", Noise, policy_kwargs=extractor(lambda: torch.nn.BatchNorm1d(8)))
     stopped = build().learn(10_000, Hooks(step=lambda hooks: group.rank == 0 or hooks.n_calls < 20))
     assert stopped._n_updates == 2

@@ -25,7 +25,7 @@ def one_more_field(monkeypatch):
         outputs = plain(self, observations, with_values)
         return outputs | {"pair": torch.stack([2 * outputs["log_probs"], outputs["actions"].float()], dim=1)}
 
-    for module in ("rollout.buffer", "update.updater", "engines.graphs.inference", "engines.kernels.engine"):
+    for module in ("rollout.buffer", "update.rollouts", "engines.graphs.inference", "engines.kernels.engine"):
         monkeypatch.setattr(f"ppo_lab.{module}.step_fields", fields)
     monkeypatch.setattr(ActorCritic, "act", act)
 

@@ -19,10 +19,10 @@ def numbers(value):
 class Noise(gym.Env):
     """Random observations in any space. Rewards follow the action; episodes both terminate and run out of time."""
 
-    def __init__(self, observation_space=VECTOR, action_space=None, limit=7):
+    def __init__(self, observation_space=VECTOR, action_space=None, limit=7, has_cost=False):
         self.observation_space = deepcopy(observation_space)
         self.action_space = deepcopy(action_space or spaces.Discrete(3))
-        self.limit = limit
+        self.limit, self.has_cost = limit, has_cost
         self.received = []
 
     def reset(self, *, seed=None, options=None):
@@ -37,6 +37,7 @@ class Noise(gym.Env):
         self.received.append(np.array(action))
         reward = float(np.sin(numbers(action).sum() + self.t))
         info = {"t": self.t} if self.t % 3 == 0 else {}
+        info |= {"cost": abs(reward)} if self.has_cost else {}
         return self.observation_space.sample(), reward, bool(self.np_random.random() < 0.1), self.t >= self.limit, info
 
 

@@ -26,7 +26,7 @@ from ppo_lab.update.loop import Epoch, after_epoch
 from ppo_lab.update.optimizers import require_plain_step
 from ppo_lab.update.updater import make_trial_inputs
 from ppo_lab.utils.imports import load_object
-from ppo_lab.variant.batch import Rollout
+from ppo_lab.variant.rollout import Rollout
 
 
 @contextmanager
@@ -128,13 +128,13 @@ def passes_trial(model: PPO) -> bool:
         return True
     variant, networks = trainer.variant, trainer.engines.networks
     if not networks.runs_users_code:  # a user's layers may need real observations
-        with explained("the networks"), variant.undone_afterwards(networks), torch.no_grad():
+        with explained("the networks"), variant.owned.undone_afterwards(networks), torch.no_grad():
             networks.values(networks.example(2))
     if variant.is_plain_ppo:
         return True
     zeros = torch.zeros(2, model.n_envs, device=model.device)
     try:
-        with variant.undone_afterwards(networks), suppress(NeedsRealData):
+        with variant.owned.undone_afterwards(networks), suppress(NeedsRealData):
             if variant.replaces("advantages"):
                 variant.advantages(Rollout(zeros, zeros, zeros, zeros != 0, model.gamma, model.gae_lambda))
             for inputs in make_trial_inputs(variant, trainer.optimizers, model, networks):

@@ -12,8 +12,8 @@ from ppo_lab.errors import UsageError
 from ppo_lab.settings import expressions, readers
 from ppo_lab.settings.readers import Reader
 from ppo_lab.settings.schema import Setting
-from ppo_lab.variant.combined import options_of
 from ppo_lab.variant.loading import VariantSource, declared_options
+from ppo_lab.variant.options import options_of
 
 _SIMPLE: dict[Any, Reader] = {
     bool: readers.boolean,

@@ -7,7 +7,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ppo_lab.errors import NeedsRealData, describe
+from ppo_lab.errors import NeedsRealData, UsageError, describe
 from ppo_lab.policy.actor_critic import ActorCritic
 from ppo_lab.policy.inspection import are_builtin
 from ppo_lab.utils.snapshots import Snapshot
@@ -18,6 +18,8 @@ _WITHOUT_SETTINGS = (nn.Linear, nn.Conv2d, nn.Tanh, nn.ReLU, nn.Flatten, nn.Sequ
 
 def depends_on_weights_alone(networks: ActorCritic) -> bool:
     """Whether the critic has no mode, setting or code through which a callback could change its values."""
+    if "state_value" in networks.heads.owners:
+        return False
     others = [module for module in networks.critic().modules() if type(module) not in _WITHOUT_SETTINGS]
     return are_builtin(others) and all(isinstance(module, BaseFeaturesExtractor) for module in others)
 
@@ -30,9 +32,9 @@ def why_values_cannot_be_deferred(networks: ActorCritic) -> str | None:
     if networks.only_builtin_layers:
         return None
     observations = networks.example(4)
-    with Snapshot([networks.policy], networks.device), torch.no_grad():
+    with Snapshot(networks.code_owners, networks.device, networks.heads.state()), torch.no_grad():
         networks.policy.set_training_mode(False)
-        before, draws = Snapshot([networks.policy], networks.device), _RandomOperators()
+        before, draws = Snapshot(networks.code_owners, networks.device, networks.heads.state()), _RandomOperators()
         try:
             with draws:
                 values = networks.values(take(observations, [0, 1, 2]))[:2]
@@ -42,6 +44,8 @@ def why_values_cannot_be_deferred(networks: ActorCritic) -> str | None:
             alone = networks.values(take(observations, [0, 1]))
             if not torch.cat([values, beside_another, alone]).isfinite().all():
                 raise FloatingPointError("its values are not finite")
+        except UsageError:
+            raise
         except Exception as error:
             if networks.observed is None:
                 raise NeedsRealData from error

@@ -6,6 +6,7 @@ It is the reference for the other engines, and the graph engines capture its fun
 from __future__ import annotations
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,13 +18,14 @@ from ppo_lab import maths
 from ppo_lab.engines.device import keep_freed_memory
 from ppo_lab.fields import FlatRollout
 from ppo_lab.interfaces import CLIP_FRACTION, KL, LOSS, STAT_OF_TERM, STATS, ActOutput, Engine, PhaseInputs, UpdateStep
+from ppo_lab.maths import GaeInputs
 from ppo_lab.policy import distributions
 from ppo_lab.policy.actor_critic import ActorCritic, reachable
 from ppo_lab.utils.memory import upload
 from ppo_lab.utils.trees import Tree, tree_map
-from ppo_lab.variant.batch import Batch, Coefficients, Rollout
+from ppo_lab.variant.batch import Batch, Coefficients
 from ppo_lab.variant.combined import CombinedVariant, weighted_sum
-from ppo_lab.variant.phase import ACTOR_TERMS
+from ppo_lab.variant.phase import ACTOR_TERMS, ADDED_TERMS
 
 if TYPE_CHECKING:
     from ppo_lab.rollout.device_step import DeviceRolloutStep
@@ -52,11 +54,11 @@ class EagerEngine(Engine):
     def values(self, observations: Tree) -> Tensor:
         return self.networks.values(tree_map(lambda leaf: leaf.to(self.networks.device), observations))
 
-    def advantages(self, rollout: Rollout) -> Tensor:
+    def advantages(self, rollout: GaeInputs) -> Tensor:
         if rollout.rewards.device.type != "cpu":
-            return maths.gae(**vars(rollout))
-        arrays: Any = {name: part.numpy() if torch.is_tensor(part) else part for name, part in vars(rollout).items()}
-        return torch.from_numpy(maths.gae_by_steps(**arrays))
+            return maths.gae(*rollout)
+        arrays: Any = [part.numpy() if torch.is_tensor(part) else part for part in rollout]
+        return torch.from_numpy(maths.gae_by_steps(*arrays))
 
     def update_step(self, inputs: PhaseInputs) -> UpdateStep:
         return EagerUpdateStep(inputs, self.networks, self.context.variant, self.context.micro_batch_size)
@@ -89,6 +91,9 @@ class EagerUpdateStep:
         self.names = list(STATS)
         self.inputs = inputs
         self.trained = [parameter for parameter in inputs.phase.parameters if parameter.requires_grad]
+        self.given = SimpleNamespace(phase_loss=inputs.phase.loss)
+        """Holds `Phase.loss`, which may be another function in the next update, in a place that a graph can watch."""
+        self._terms = inputs.phase.terms | variant.custom_terms_of(inputs.phase)
         self._networks = networks
         self._variant = variant
         self._micro_batch_size = micro_batch_size
@@ -98,7 +103,7 @@ class EagerUpdateStep:
         self._absent = torch.full((), torch.nan, dtype=torch.float32, device=networks.device)
         self._clip_groups = inputs.phase.clip_groups()
         in_phase = set(inputs.phase.parameters)
-        self._trains_all = in_phase.issuperset((*networks.policy.parameters(), *variant.parameters()))
+        self._trains_all = in_phase.issuperset((*networks.policy.parameters(), *variant.owned.parameters()))
         self._trains_trunk = bool(networks.custom_reason) or in_phase.issuperset(
             networks.policy.features_extractor.parameters()
         )
@@ -116,17 +121,18 @@ class EagerUpdateStep:
             share = len(piece) / len(indices)
             for index, value in self._accumulate(piece, advantage, share).items():
                 stats[index] = value if share == 1 else stats.get(index, 0) + share * value
-        self._variant.keep_state_addresses()
+        self._variant.owned.keep_state_addresses()
         return torch.stack([stats.get(index, self._absent).float() for index in range(len(self.names))])
 
-    def value_loss_only_parameters(self) -> set[Tensor]:
-        """The phase's parameters on which the value loss depends, and no other term does. It tries one minibatch."""
+    def critics_parameters(self) -> set[Tensor]:
+        """The phase's parameters that the critic's hooks reach, and no other term does. It tries one minibatch."""
         samples, phase = self.inputs.samples, self.inputs.phase
         indices = self.order(samples.indices[: min(phase.batch_size, self._micro_batch_size or phase.batch_size)])
-        with self._variant.undone_afterwards(self._networks), torch.enable_grad():
-            losses = self._variant.losses(self._batch(indices, self._advantages(indices)), phase.terms)
-            reached = {term: reachable(loss, self.trained) for term, loss in losses.items()}
-        return reached.pop("value").difference(*reached.values())
+        with self._variant.owned.undone_afterwards(self._networks), torch.enable_grad():
+            batch = self._batch(indices, self._advantages(indices))
+            losses = self._variant.losses(batch, self._terms, None)
+            of_critic = batch.values.sum() + losses.pop("value") + losses.pop("extra_value", 0)
+            return reachable(of_critic, self.trained) - reachable(weighted_sum(losses, batch), self.trained)
 
     def grads(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.trained if parameter.grad is not None]
@@ -160,7 +166,7 @@ class EagerUpdateStep:
         It is a method of its own so that the activations are freed on return.
         """
         terms, batch = self.inputs.phase.terms, self._batch(indices, advantage)
-        losses = self._variant.losses(batch, terms)
+        losses = self._variant.losses(batch, self._terms, self.given.phase_loss)
         loss = weighted_sum(losses, batch)
         if loss.requires_grad and self.trained:
             (loss if share == 1 else loss * share).backward(inputs=None if self._trains_all else self.trained)
@@ -176,7 +182,7 @@ class EagerUpdateStep:
 
 def logged_by_index(names: list[str], batch: Batch, losses: dict[str, Tensor]) -> dict[int, Tensor]:
     """What the variant logged in this batch, by its index in `names`. New names are appended to that list."""
-    logged = batch._logged | ({"extra_loss": losses["extra"].detach()} if "extra" in losses else {})
+    logged = batch._logged | {f"{term}_loss": losses[term].detach() for term in ADDED_TERMS if term in losses}
     names += [name for name in logged if name not in names[len(STATS) :]]
     return {names.index(name, len(STATS)): value for name, value in logged.items()}
 
@@ -186,6 +192,8 @@ class _EagerBatchSource:
 
     The actor runs at once if the phase has an actor's term.
     """
+
+    _inner: Any  # the `distribution` attribute of the latest of SB3's distributions
 
     def __init__(
         self,
@@ -197,19 +205,20 @@ class _EagerBatchSource:
         trains_trunk: bool,
     ) -> None:
         self._networks = networks
-        self._samples = samples
+        self.samples = samples
         self._indices = indices
         self._trains_trunk = trains_trunk
         self._stored: dict[str, Tree] = {"advantages": advantage}
         self._actor: tuple[Tensor, Tensor] | None = None
         self._values: Tensor | None = None
+        self._latents: dict[str, Tensor] = {}
         if terms & ACTOR_TERMS:
             self._evaluate(critic="value" in terms)
 
     def stored(self, name: str) -> Tree:
         if name not in self._stored:
             device = self._networks.device
-            gathered = tree_map(lambda leaf: leaf.index_select(0, self._indices).to(device), self._samples.fields[name])
+            gathered = tree_map(lambda leaf: leaf.index_select(0, self._indices).to(device), self.samples.fields[name])
             discrete = name == "actions" and self._networks.discrete_actions
             self._stored[name] = gathered.long().flatten() if discrete else gathered
         return self._stored[name]
@@ -218,20 +227,36 @@ class _EagerBatchSource:
         return self._actor or self._evaluate(critic=False)
 
     def critic(self) -> Tensor:
-        if self._values is None and self._networks.custom_reason:
+        networks = self._networks
+        if self._values is None and networks.custom_reason and "actions" not in self.samples.missing:
             self._evaluate(critic=True)
         if self._values is None:
             with torch.enable_grad():
-                self._values = self._networks.values(self.stored("observations"), detach_trunk=not self._trains_trunk)
+                if networks.custom_reason:
+                    self._values = networks.values(self.stored("observations"))
+                else:
+                    self._values = networks.heads.values(self.latent("critic")).flatten()
         return self._values
+
+    def latent(self, of: str) -> Tensor:
+        if of not in self._latents:
+            detach_trunk = of == "critic" and not self._trains_trunk
+            with torch.enable_grad():
+                self._latents[of] = self._networks.latent(self.stored("observations"), of, detach_trunk)
+        return self._latents[of]
 
     def distribution(self, old: bool) -> Distribution:
         networks = self._networks
         if old:
             with networks.old_weights.swapped_in():
                 return distributions.from_sb3(networks.distribution(self.stored("observations")).distribution)
-        self.actor()
         with torch.enable_grad():
+            if "actions" not in self.samples.missing:
+                self.actor()
+            elif networks.custom_reason:
+                self._inner = networks.distribution(self.stored("observations")).distribution
+            else:
+                self._inner = networks.heads.distribution(self.latent("actor")).distribution
             return distributions.from_sb3(self._inner)
 
     def policy(self) -> ActorCriticPolicy:
@@ -240,9 +265,9 @@ class _EagerBatchSource:
     def _evaluate(self, critic: bool) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():  # a variant may ask first under no_grad, and then again for its loss
             log_prob, entropy, values = self._networks.evaluate(
-                self.stored("observations"), self.stored("actions"), critic
+                self.stored("observations"), self.stored("actions"), critic, self._latents
             )
-        self._inner: Any = getattr(self._networks.policy.action_dist, "distribution", None)
+        self._inner = getattr(self._networks.policy.action_dist, "distribution", None)
         self._values = self._values if values is None else values
         self._actor = log_prob, entropy
         return self._actor

@@ -20,7 +20,7 @@ def preferred_engine(stage: str, context: EngineContext, trial_inputs: Sequence[
     size = sum(parameter.numel() for parameter in context.networks.policy.parameters())
     if stage == "update":
         is_large = any(inputs.phase.batch_size >= _MIN_BATCH_FOR_GRAPH for inputs in trial_inputs)
-        wins = bool(context.variant.custom_terms) or (is_large and size < _NARROW)
+        wins = context.variant.may_bring_losses or (is_large and size < _NARROW)
     else:
         wins = stage == "act" and (context.has_tensor_envs or (size >= _WIDE and context.n_envs < _FEW_ENVS))
     return "cpu_graph" if wins else None

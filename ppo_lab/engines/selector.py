@@ -18,11 +18,11 @@ from ppo_lab.engines.preference import preferred_engine
 from ppo_lab.engines.table import ENGINES, candidates
 from ppo_lab.errors import NeedsRealData, UnsupportedError, UsageError, describe
 from ppo_lab.interfaces import STAGES, ActOutput, Engine, EngineContext, PhaseInputs, UpdateStep
+from ppo_lab.maths import GaeInputs
 from ppo_lab.policy.actor_critic import ActorCritic
 from ppo_lab.settings.rules import max_steps
 from ppo_lab.settings.schema import check_own_settings
 from ppo_lab.utils.trees import Tree
-from ppo_lab.variant.batch import Rollout
 from ppo_lab.variant.combined import CombinedVariant
 
 if TYPE_CHECKING:
@@ -184,7 +184,7 @@ class EngineSelector:
     def values(self, observations: Tree) -> Tensor:
         return self._call("values", lambda engine: engine.values(observations))
 
-    def advantages(self, rollout: Rollout) -> Tensor:
+    def advantages(self, rollout: GaeInputs) -> Tensor:
         return self._call("values", lambda engine: engine.advantages(rollout))
 
     def update_step(self, inputs: PhaseInputs) -> UpdateStep:
@@ -204,12 +204,15 @@ class EngineSelector:
         request = self._request = _Request.of(model)
         automatic = request.engine == "auto"
         networks = ActorCritic(request.policy, request.precision == "bf16", automatic, self._real_observations)
+        if self._variant.heads is not None and networks.heads is not self._variant.heads:
+            raise UsageError(f"The variant {self._variant.name} was set up with another policy. Make a new model.")
         self.networks, defers = networks, request.batch_values and self._can_defer_values(networks)
         self.context = EngineContext(
             networks,
             self._variant,
             automatic,
             request.n_envs,
+            model.batch_size,
             request.max_steps,
             request.rollout_bytes,
             request.micro_batch_size,

@@ -1,8 +1,8 @@
 """Runs an SB3 policy as an actor and a critic, each of which can be called without the other."""
 
 import math
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -14,8 +14,9 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_obs_shape, is_image_space, preprocess_obs
 from torch import Tensor, nn
 
-from ppo_lab.errors import NeedsRealData
+from ppo_lab.errors import NeedsRealData, UsageError
 from ppo_lab.policy import inspection
+from ppo_lab.policy.heads import Heads
 from ppo_lab.utils.snapshots import Snapshot, WeightsCopy
 from ppo_lab.utils.trees import Tree, leaves, length, space_tree, tree_map
 
@@ -46,13 +47,14 @@ class ActorCritic:
         self.hook_reason = self.custom_reason and inspection.why_hooked(policy)
         """Why it cannot be captured in a graph either. Usually None."""
         self.modules = list(policy.modules())
-        self.only_builtin_layers = inspection.are_builtin(self.modules)
-        """Whether every module is of a class from torch or SB3, so that no code of the user's runs in it."""
+        self.heads = Heads.of(policy)
+        self.only_builtin_layers = inspection.are_builtin(self.modules) and not self.heads.owners
+        """Whether every module is from torch or SB3, and no head is a variant's, so that no user's code runs in it."""
         self.runs_users_code = bool(self.custom_reason) or not self.only_builtin_layers
         self.discrete_actions = isinstance(policy.action_space, spaces.Discrete)
         # A user's extractor may call `view` on a convolution's output, which fails in the channels-last layout.
         self._channels_last = (
-            channels_last and self.only_builtin_layers and any(type(m) is nn.Conv2d for m in self.modules)
+            channels_last and inspection.are_builtin(self.modules) and any(type(m) is nn.Conv2d for m in self.modules)
         )
 
     @cached_property
@@ -69,40 +71,59 @@ class ActorCritic:
                 actions, values, log_probs = map(self._full, self.policy(observations))
             return {"actions": actions, "log_probs": log_probs, "values": values.flatten()}
         latent_pi, latent_vf = self._latents(observations, actor=True, critic=with_values)
-        outputs = {"values": self.policy.value_net(latent_vf).flatten()} if with_values else {}
-        distribution = self.policy._get_action_dist_from_latent(latent_pi)
+        outputs = {"values": self.heads.values(latent_vf).flatten()} if with_values else {}
+        distribution = self.heads.distribution(latent_pi)
         actions = distribution.sample()
         outputs["actions"] = actions.reshape(-1, *self.policy.action_space.shape or ())
         return outputs | {"log_probs": distribution.log_prob(actions)}
 
-    def evaluate(self, observations: Tree, actions: Tensor, critic: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-        """These actions' (n,) log-probabilities, the entropies, and the values if asked for or computed anyway."""
+    def evaluate(
+        self, observations: Tree, actions: Tensor, critic: bool, latents: dict[str, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """These actions' (n,) log-probabilities, the entropies, and the values if asked for or computed anyway.
+
+        `latents` has the last hidden layers that are known already, by "actor" and "critic". New ones are added to it.
+        """
         values: Tensor | None
         if self.custom_reason:
             with self._autocast():
                 values, log_prob, entropy = self.policy.evaluate_actions(observations, actions)
             values = self._full(values).flatten()
         else:
-            latent_pi, latent_vf = self._latents(observations, actor=True, critic=critic)
-            distribution = self.policy._get_action_dist_from_latent(latent_pi)
+            latents = {} if latents is None else latents
+            wanted = {"actor": "actor" not in latents, "critic": critic and "critic" not in latents}
+            if any(wanted.values()):
+                found = zip(wanted, self._latents(observations, *wanted.values()), strict=True)
+                latents |= {name: latent for name, latent in found if latent is not None}
+            distribution = self.heads.distribution(latents["actor"])
             log_prob = distribution.log_prob(actions)
-            values = self.policy.value_net(latent_vf).flatten() if critic else None
+            values = self.heads.values(latents["critic"]).flatten() if critic else None
             entropy = distribution.entropy()
         return self._full(log_prob), self._full(-log_prob if entropy is None else entropy), values
 
-    def values(self, observations: Tree, detach_trunk: bool = False) -> Tensor:
-        """(n,) values. With `detach_trunk`, no gradient flows into a features extractor that the actor shares."""
+    def values(self, observations: Tree) -> Tensor:
+        """(n,) values."""
         if self.custom_reason:
             with self._autocast():
                 return self._full(self.policy.predict_values(observations)).flatten()
-        latent_vf = self._latents(observations, actor=False, critic=True, detach_trunk=detach_trunk)[1]
-        return self.policy.value_net(latent_vf).flatten()
+        return self.heads.values(self.latent(observations, "critic")).flatten()
+
+    def latent(self, observations: Tree, of: str, detach_trunk: bool = False) -> Tensor:
+        """The last hidden layer of the "actor" or the "critic".
+
+        With `detach_trunk`, no gradient flows into a features extractor that the two share.
+        """
+        if self.custom_reason:
+            method = "get_distribution" if of == "actor" else "predict_values"
+            with self._autocast():
+                return self._full(self.heads.require_latent(self.heads.call(method, observations)[1], of, method))
+        return self._latents(observations, of == "actor", of == "critic", detach_trunk)[of == "critic"]
 
     def distribution(self, observations: Tree) -> Distribution:
         if self.custom_reason:
             with self._autocast():
                 return self.policy.get_distribution(observations)
-        return self.policy._get_action_dist_from_latent(self._latents(observations, actor=True, critic=False)[0])
+        return self.heads.distribution(self.latent(observations, "actor"))
 
     def set_training_mode(self, training: bool) -> None:
         if self.runs_users_code:
@@ -110,6 +131,17 @@ class ActorCritic:
         # Set the flag directly: `Module.train()` is ten times slower, and built-in layers do nothing else in it.
         for module in self.modules:
             vars(module)["training"] = training
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """A context that runs the networks as collection does: in evaluation mode, and without gradients."""
+        training = self.policy.training
+        self.set_training_mode(False)
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.set_training_mode(training)
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -119,12 +151,22 @@ class ActorCritic:
     @cached_property
     def old_weights(self) -> WeightsCopy:
         """The weights that the update started with. The first read copies them, and `Updater.run` saves them again."""
-        return WeightsCopy(self.policy)
+        if (owner := self.heads.owners.get("action_distribution")) is None:
+            return WeightsCopy(self.policy)
+        return WeightsCopy(nn.ModuleList([self.policy, *self.heads.modules]), [owner])
+
+    @property
+    def code_owners(self) -> tuple[object, ...]:
+        """The objects whose code and attributes a forward pass may use."""
+        return self.policy, *self.heads.owners.values(), *self.heads.modules
 
     def critic(self) -> nn.Module:
-        """The modules on which the values depend."""
-        policy = self.policy
-        return nn.ModuleList([policy.vf_features_extractor, policy.mlp_extractor.value_net, policy.value_net])
+        """The policy's modules on which the values depend."""
+        return self._path(self.policy.vf_features_extractor, self.policy.mlp_extractor.value_net, "value_net")
+
+    def _path(self, extractor: nn.Module, hidden: nn.Module, head: str) -> nn.Module:
+        """A variant with a head of its own may have removed the policy's."""
+        return nn.ModuleList([extractor, hidden, getattr(self.policy, head, None) or nn.Identity()])
 
     def example(self, n: int) -> Tree:
         """n observations for a trial, on the device. Making them up draws nothing from the user's generators."""
@@ -162,11 +204,11 @@ class ActorCritic:
         """The parameters on which the actor depends, and those on which the critic does."""
         policy = self.policy
         if not self.custom_reason:
-            actor = nn.ModuleList([policy.pi_features_extractor, policy.mlp_extractor.policy_net, policy.action_net])
+            actor = self._path(policy.pi_features_extractor, policy.mlp_extractor.policy_net, "action_net")
             return set(actor.parameters()), set(self.critic().parameters())
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         self.needs_real_observations = self.observed is None  # the policy may take other branches on real ones
-        with Snapshot([policy], self.device), torch.enable_grad():
+        with Snapshot(self.code_owners, self.device, self.heads.state()), torch.enable_grad():
             policy.set_training_mode(False)
             n = 2 if self.observed is None else length(self.observed)
             observations = self.example(n)
@@ -175,7 +217,7 @@ class ActorCritic:
                 actions = actions if self.discrete_actions else actions.reshape(n, -1).float()
                 log_prob, _, values = self.evaluate(observations, actions, critic=True)
             except Exception as error:
-                if self.observed is None:
+                if self.observed is None and not isinstance(error, UsageError):
                     raise NeedsRealData from error
                 raise
             assert values is not None

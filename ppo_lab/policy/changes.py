@@ -56,6 +56,12 @@ class OriginalPolicy:
         return first not in self._parts and not hasattr(type(policy), first)
 
 
+def layout_of(policy: ActorCriticPolicy) -> set[tuple[str, Any]]:
+    """The class of each layer, and the shape of each parameter, with their names."""
+    classes = {(name, type(module)) for name, module in policy.named_modules()}
+    return classes | {(name, parameter.shape) for name, parameter in policy.named_parameters()}
+
+
 def _parts(policy: ActorCriticPolicy) -> Iterator[tuple[str, Any]]:
     """By name: each layer's and the distribution's class, attributes and hooks, and their tensors' shapes."""
     owners = [*policy.named_modules(remove_duplicate=False), ("action_dist", policy.action_dist)]

@@ -11,7 +11,7 @@ from torch.nn import functional
 _NEVER = -1e30
 
 
-class _Categorical(td.Categorical):
+class Categorical(td.Categorical):
     """Torch's `Categorical`, with a KL that does not wait for the device, and a `sample` with fewer operators."""
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
@@ -22,24 +22,24 @@ class _Categorical(td.Categorical):
         return (probs / probs.new_empty(probs.shape).exponential_()).argmax(-1)
 
 
-class _Bernoulli(td.Bernoulli):
+class Bernoulli(td.Bernoulli):
     """Torch's `Bernoulli`, with a KL that does not wait for the device."""
 
 
-@td.register_kl(_Categorical, _Categorical)
-def _categorical_kl(p: _Categorical, q: _Categorical) -> Tensor:
+@td.register_kl(Categorical, Categorical)
+def _categorical_kl(p: Categorical, q: Categorical) -> Tensor:
     # Where both logits are -inf their difference is NaN, which must reach neither the sum nor its gradient.
     return (p.probs * torch.where(p.probs > 0, p.logits - q.logits, 0.0)).sum(-1)
 
 
-@td.register_kl(_Bernoulli, _Bernoulli)
-def _bernoulli_kl(p: _Bernoulli, q: _Bernoulli) -> Tensor:
+@td.register_kl(Bernoulli, Bernoulli)
+def _bernoulli_kl(p: Bernoulli, q: Bernoulli) -> Tensor:
     return p.probs * (p.logits - q.logits) + functional.softplus(q.logits) - functional.softplus(p.logits)
 
 
 def categorical(logits: Tensor, normalized: bool = False) -> td.Categorical:
     """Make a categorical distribution without torch's constructor, which takes ten operators where one will do."""
-    made = _Categorical.__new__(_Categorical)
+    made = Categorical.__new__(Categorical)
     made.logits = made._param = logits if normalized else logits.log_softmax(-1)
     made._num_events = logits.shape[-1]
     td.Distribution.__init__(made, logits.shape[:-1], validate_args=False)
@@ -53,7 +53,7 @@ def multi_categorical(logits: Sequence[Tensor]) -> td.Distribution:
 
 
 def bernoulli(logits: Tensor) -> td.Distribution:
-    return _joint(_Bernoulli(logits=logits, validate_args=False))
+    return _joint(Bernoulli(logits=logits, validate_args=False))
 
 
 def gaussian(mean: Tensor, std: Tensor) -> td.Distribution:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical, Normal
 
 from ppo_lab.errors import UsageError, is_users_file
+from ppo_lab.policy.heads import InstalledMethod
 
 _POLICIES = (policies.ActorCriticPolicy, policies.ActorCriticCnnPolicy, policies.MultiInputActorCriticPolicy)
 _DISTRIBUTIONS = (
@@ -80,6 +81,8 @@ def patched_method(instance: object, only: Iterable[str] | None = None) -> str |
     """
     kind = type(instance)
     for name, value in _members(instance, only):
+        if isinstance(value, InstalledMethod):
+            continue
         if callable(value) and (isfunction(getattr(kind, name, None)) or name == "_compiled_call_impl"):
             return name
     return _patched_on_class(kind, only)

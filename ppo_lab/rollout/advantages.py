@@ -4,38 +4,89 @@ The equation of GAE is `maths.gae_by_steps`. The fast engines use `maths.gae` an
 are tested against it.
 """
 
+from __future__ import annotations
+
 import math
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from stable_baselines3.common.buffers import RolloutBuffer
 from torch import Tensor
 
 from ppo_lab.engines.selector import EngineSelector
-from ppo_lab.variant.batch import Rollout
+from ppo_lab.rollout.details import Bootstraps
+from ppo_lab.rollout.source import gae_inputs, rollout_of
+from ppo_lab.rollout.values import in_chunks
+from ppo_lab.utils.trees import Tree, tree_map
+from ppo_lab.variant import results
+
+if TYPE_CHECKING:
+    from ppo_lab.rollout.buffer import Buffer
 
 
-def estimate_advantages(
-    buffer: RolloutBuffer, last_values: Tensor, last_dones: Any, engines: EngineSelector
-) -> tuple[Tensor, Tensor]:
-    """(steps, n_envs) advantages and returns: the variant's if it has an `advantages` hook, and else the engine's GAE.
+def prepare_rollout(buffer: Buffer, engines: EngineSelector) -> None:
+    """Run the variant's `prepare_rollout` on the environment's own rewards, and then add the bootstraps again."""
+    networks = engines.networks
+    own, cuts = _own_rewards(buffer, networks.device)
+    rollout = rollout_of(buffer, networks, bootstrap=torch.zeros_like(own), advantages=None, returns=None)
+    prepared = engines.context.variant.prepare_rollout(replace(rollout, rewards=own))
+    _write_rewards(buffer, prepared.rewards, cuts)
+    buffer.details.extras = dict(prepared.extras)
 
-    `last_values` belong to the observations after the last step, and `last_dones` say which episodes ended there.
-    """
-    values, variant = torch.as_tensor(buffer.values), engines.context.variant
-    next_values = torch.cat([values[1:], last_values.detach().to(values.device).reshape(1, -1)])
-    last = torch.as_tensor(last_dones, device=values.device).reshape(1, -1)
-    dones = torch.cat([torch.as_tensor(buffer.episode_starts[1:]) != 0, last != 0])
-    rewards = torch.as_tensor(buffer.rewards, dtype=torch.float32)
-    rollout = Rollout(rewards, values, next_values, dones, buffer.gamma, buffer.gae_lambda)
-    if not variant.replaces("advantages"):
-        advantages = engines.advantages(rollout)
-        return advantages, advantages + values
-    device = engines.networks.device  # the hook gets copies, so that it cannot change the buffer
-    copies: Any = {name: part.to(device, copy=True) for name, part in vars(rollout).items() if torch.is_tensor(part)}
-    return variant.advantages(replace(rollout, **copies))
+
+def estimate_advantages(buffer: Buffer, engines: EngineSelector) -> tuple[Tensor, Tensor]:
+    """(steps, n_envs) advantages and returns: the engine's GAE, unless the variant's hooks say otherwise."""
+    variant, networks = engines.context.variant, engines.networks
+    if variant.replaces("advantages"):
+        advantages, returns = variant.advantages(rollout_of(buffer, networks, advantages=None, returns=None))
+    else:
+        inputs = gae_inputs(buffer)
+        advantages = engines.advantages(inputs)
+        returns = advantages + inputs.values
+    if variant.replaces("adjust_advantages"):
+        known = {"advantages": advantages, "returns": returns}
+        rollout = rollout_of(buffer, networks, **{k: each.to(networks.device, copy=True) for k, each in known.items()})
+        advantages = variant.adjust_advantages(rollout, advantages.to(networks.device))
+        buffer.details.extras = dict(results.extras(rollout.extras, rollout.values, "adjust_advantages"))
+    return advantages, returns
+
+
+def refresh_advantages(buffer: Buffer, engines: EngineSelector) -> None:
+    """Compute the values, the bootstraps, the advantages and the returns again, with the critic as it is now."""
+    networks, details = engines.networks, buffer.details
+
+    def values(observations: Tree) -> Tensor:
+        def of_chunk(chunk: Tree) -> Tensor:
+            return networks.values(tree_map(lambda leaf: leaf.to(networks.device), chunk))
+
+        return in_chunks(of_chunk, observations, engines.context.chunk_size)
+
+    for reader in details.readers:
+        reader.copy_results()
+    with networks.evaluating():
+        own, cuts = _own_rewards(buffer, networks.device)
+        if cuts is not None:
+            _write_rewards(buffer, own, cuts._replace(added=cuts.gamma * values(cuts.final_observations)))
+        buffer.overwrite("values", values(buffer.observations_between(0, buffer.buffer_size)).view_as(own))
+        last_values = values(tree_map(torch.as_tensor, details.last_observations))
+        buffer.compute_returns_and_advantage(last_values, details.last_dones)
+
+
+def _own_rewards(buffer: Buffer, device: torch.device) -> tuple[Tensor, Bootstraps | None]:
+    """The rewards without the bootstraps. A subtraction would round, so it serves only where a callback edited one."""
+    rewards = torch.as_tensor(buffer.rewards).to(device, torch.float32, copy=True)
+    if (cuts := buffer.details.joined_bootstraps(device)) is not None:
+        now = rewards[cuts.steps, cuts.envs]
+        rewards[cuts.steps, cuts.envs] = torch.where(now == cuts.own + cuts.added, cuts.own, now - cuts.added)
+    return rewards, cuts
+
+
+def _write_rewards(buffer: Buffer, own: Tensor, cuts: Bootstraps | None) -> None:
+    if cuts is not None:
+        buffer.details.bootstraps = [cuts._replace(own=own[cuts.steps, cuts.envs])]
+        own = own.index_put((cuts.steps, cuts.envs), cuts.added, accumulate=True)
+    buffer.overwrite("rewards", own)
 
 
 def explained_variance(values: Any, returns: Any) -> float:

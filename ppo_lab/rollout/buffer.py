@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Generator, Mapping
-from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -16,12 +15,14 @@ from torch import Tensor
 
 from ppo_lab.engines.selector import EngineSelector
 from ppo_lab.errors import UsageError
-from ppo_lab.fields import Field, FlatRollout, step_fields
+from ppo_lab.fields import EXTRAS, Field, FlatRollout, step_fields
 from ppo_lab.policy.inspection import patched_method
 from ppo_lab.rollout.advantages import estimate_advantages, explained_variance
+from ppo_lab.rollout.details import Bootstraps, RolloutDetails
 from ppo_lab.rollout.device_storage import DeviceStorage
 from ppo_lab.rollout.values import Critic, DeferredCritic
 from ppo_lab.utils.trees import Tree, leaves, length, space_tree, take, tree_map
+from ppo_lab.variant.combined import CombinedVariant
 
 # The fields of SB3's minibatches, in their order, and all the fields that SB3's `reset` allocates.
 _SB3_MINIBATCH = ("observations", "actions", "values", "log_probs", "advantages", "returns")
@@ -87,7 +88,12 @@ class Buffer(RolloutBuffer):
     def fields(self) -> dict[str, Field]:
         return step_fields(self.action_space)
 
+    @cached_property
+    def details(self) -> RolloutDetails:
+        return RolloutDetails()
+
     def reset(self) -> None:
+        self._forget_details()
         super().reset()
         shape = (self.buffer_size, self.n_envs)
         for name, field in self.fields.items():
@@ -101,6 +107,7 @@ class Buffer(RolloutBuffer):
 
     def open(self, max_steps: int, usual_count: int | None, first: Tree) -> None:
         """Empty the buffer for a rollout of up to `max_steps` steps, whose first observations are `first`."""
+        self._forget_details()
         self.buffer_size, old = max_steps, None if self._exposed else self._reusable
         self.reset()
         self.usual_count = usual_count
@@ -108,6 +115,10 @@ class Buffer(RolloutBuffer):
         if old is not None:  # page faults in a new array would cost 5% of an Atari run
             observations = tree_map(_reused, observations, old)
         self._reusable = vars(self)["observations"] = observations
+
+    def keep_details_for(self, variant: CombinedVariant) -> None:
+        """Say what the coming rollout must keep beside its fields."""
+        self.details = RolloutDetails(variant.info_keys, variant.sees_rollouts, variant.needs_final_observations)
 
     def use_device_storage(self, device: torch.device | None) -> None:
         """Keep a copy of the rollout on this device for the update. With None, keep no copy."""
@@ -180,11 +191,20 @@ class Buffer(RolloutBuffer):
 
     def compute_returns_and_advantage(self, last_values: Tensor, dones: Any) -> None:
         """Set `advantages` and `returns`. As in SB3, a callback may call this again after it has edited the rewards."""
+        self.details.last_values, self.details.last_dones = last_values, dones
         if self._engines is None or replaced_method(self):
             return super().compute_returns_and_advantage(last_values, dones)
-        self.advantages, self.returns = map(
-            self._converted, estimate_advantages(self, last_values, dones, self._engines)
-        )
+        self.advantages, self.returns = map(self._converted, estimate_advantages(self, self._engines))
+
+    def overwrite(self, name: str, tensor: Tensor) -> None:
+        getattr(self, name)[...] = self._converted(tensor)
+
+    def final_observations(self) -> tuple[Any, Any, Tree] | None:
+        """The steps, the environments and the last observations of the episodes that ended, if any did."""
+        if not self.details.final_observations:
+            return None
+        steps, envs, finals = zip(*self.details.final_observations, strict=True)
+        return list(steps), list(envs), tree_map(lambda *parts: np.stack([part.ravel() for part in parts]), *finals)
 
     def flatten(self, upload: bool = True) -> FlatRollout:
         """The rollout for the update, with any edits. With `upload`, it is in the device storage if there is one."""
@@ -198,6 +218,7 @@ class Buffer(RolloutBuffer):
             fields = {name: storage.put(field, name) for name, field in fields.items()}
             is_there = self._is_uploaded(self.buffer_size)
             observations = self._uploaded if is_there else storage.put(observations, "observations")
+        fields |= self._flat_extras(torch.device("cpu"), upload)
         return self._flat_rollout(fields | {"observations": observations}, steps * self.n_envs + envs)
 
     def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
@@ -239,13 +260,38 @@ class Buffer(RolloutBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy holds the data alone, and nothing of the engines or the device."""
-        dropped = ("_engines", "_critic", "_collecting", "_device_storage", "_uploaded", "_reusable", "fields")
+        dropped = (
+            "_engines",
+            "_critic",
+            "_collecting",
+            "_device_storage",
+            "_uploaded",
+            "_reusable",
+            "fields",
+            "details",
+        )
         return {name: value for name, value in vars(self).items() if not name.startswith(dropped)}
+
+    def _forget_details(self) -> None:
+        for reader in list(self.details.readers):
+            reader.detach()
+        del self.details
+
+    def _flat_extras(self, device: torch.device, upload: bool) -> dict[str, Tensor]:
+        """They are in the device storage if there is one, and else on `device`, beside the other fields."""
+        extras = {EXTRAS + name: extra.flatten(0, 1) for name, extra in self.details.extras.items()}
+        if upload and (storage := self._device_storage) is not None:
+            return {name: storage.put(extra, name) for name, extra in extras.items()}
+        return {name: extra.to(device) for name, extra in extras.items()}
 
     def _bootstrap(self, critic: Critic) -> None:
         if (cut := self._take_truncations()) is not None:
-            values = self._converted(critic(cut.final_observations))
-            vars(self)["rewards"][cut.steps, cut.envs] += cut.gamma * values
+            rewards, where = vars(self)["rewards"], (cut.steps, cut.envs)
+            own, added = rewards[where], cut.gamma * self._converted(critic(cut.final_observations))
+            rewards[where] = own + added
+            if self.details.keeps_bootstraps:
+                gamma = torch.as_tensor(cut.gamma).expand(len(own))
+                self.details.bootstraps.append(Bootstraps(*where, gamma, cut.final_observations, own, added))
 
     def _take_truncations(self) -> Truncations | None:
         """The truncations that have not been bootstrapped yet, joined into one."""
@@ -253,7 +299,7 @@ class Buffer(RolloutBuffer):
             return None
         (steps, envs, gammas, finals), self._truncations = zip(*self._truncations, strict=True), []
         joined = finals[0] if len(finals) == 1 else tree_map(lambda *parts: torch.cat(parts), *finals)
-        return Truncations(steps, envs, np.array(gammas, dtype=np.float32), joined)
+        return Truncations(list(steps), list(envs), np.array(gammas, dtype=np.float32), joined)
 
     def _converted(self, tensor: Tensor) -> Any:
         """A result of the networks, in the type that this buffer's fields have."""
@@ -280,18 +326,6 @@ class Buffer(RolloutBuffer):
 
 class DictBuffer(Buffer, DictRolloutBuffer):
     """`Buffer` for dict observations."""
-
-
-class EditFollower:
-    """The update calls this before each epoch for its samples. It flattens the buffer again if that was edited."""
-
-    def __init__(self, buffer: Buffer, samples: FlatRollout) -> None:
-        self._buffer, self._samples, self._checksums = buffer, samples, buffer.checksums()
-
-    def __call__(self) -> FlatRollout:
-        if (checksums := self._buffer.checksums()) != self._checksums:
-            self._checksums, self._samples = checksums, replace(self._samples, fields=self._buffer.flatten().fields)
-        return self._samples
 
 
 def replaced_method(buffer: RolloutBuffer) -> str | None:

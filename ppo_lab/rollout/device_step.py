@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ppo_lab.envs.tensor.batched import Transition
 from ppo_lab.envs.tensor.device_env import DeviceEnv
+from ppo_lab.errors import UsageError
+from ppo_lab.rollout.details import RolloutDetails
 from ppo_lab.utils.trees import Tree, select, take, tree_map
 
 
@@ -30,6 +32,7 @@ class DeviceRolloutStep:
         first: Tree,
         squashed: bool,
         pauses: bool,
+        details: RolloutDetails,
     ) -> None:
         """`storage` has the (max_steps, n_envs, ...) tensors of each field, and `first` are some observations."""
         self.env, self._storage, self._space, self._squashed = env, storage, action_space, squashed
@@ -50,6 +53,14 @@ class DeviceRolloutStep:
         slots = -(-len(rewards) // self.time_limit) if self.time_limit else 0
         self._finals = tree_map(lambda leaf: leaf.new_zeros((slots, *leaf.shape)), self.observations)
         self._last_final = tree_map(torch.zeros_like, self.observations)
+        self._last_infos = {key: torch.zeros_like(like) for key, like in env.example_info.items()}
+        for key in details.info_keys:
+            _require_key(key, env.example_info)
+        self.infos = {key: rewards.new_zeros((len(rewards), *env.example_info[key].shape)) for key in details.info_keys}
+        self.next_observations = None
+        """The observation after each step and before any reset, if the variant may read those."""
+        if details.keeps_final_observations:
+            self.next_observations = tree_map(torch.zeros_like, storage["observations"])
         self._bounds = rewards.new_zeros((2, *action_space.shape)) if isinstance(action_space, spaces.Box) else None
 
     def fits(self, env: VecEnv, pauses: bool) -> bool:
@@ -79,6 +90,13 @@ class DeviceRolloutStep:
         self._put(self.episode_returns, step.episode_returns)
         self._put(self.episode_lengths, step.episode_lengths * step.dones)
         tree_map(Tensor.copy_, self._last_final, step.final_observations)
+        if self.next_observations is not None:
+            tree_map(self._put, self.next_observations, step.final_observations)
+        for key, stored in self.infos.items():
+            _require_key(key, step.infos)
+            self._put(stored, step.infos[key])
+        for key in self._last_infos.keys() & step.infos.keys():
+            self._last_infos[key].copy_(step.infos[key])
         if self.time_limit:
             self._put(self._truncated, step.truncated)
             slot = self._index // self.time_limit
@@ -111,7 +129,16 @@ class DeviceRolloutStep:
         """The outcome of the latest step, whose number is `step`."""
         lengths, returns, truncated = self.episode_lengths[step], self.episode_returns[step], self._truncated[step]
         rewards = self._storage["rewards"][step]
-        return Transition(self.observations, rewards, lengths > 0, truncated, self._last_final, returns, lengths)
+        final, infos = self._last_final, self._last_infos
+        return Transition(self.observations, rewards, lengths > 0, truncated, final, returns, lengths, infos)
 
     def _put(self, stored: Tensor, values: Tensor) -> None:
         stored.index_copy_(0, self._index, values.to(stored.dtype).reshape(1, *stored.shape[1:]))
+
+
+def _require_key(key: str, info: Mapping[str, Tensor]) -> None:
+    if key not in info:
+        raise UsageError(
+            f"The info of the tensor environment lacks the key {key!r}. Its transition must return a dict with it, as "
+            f"a fourth value. It has {', '.join(map(repr, info)) or 'no keys'}."
+        )

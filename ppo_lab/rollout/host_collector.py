@@ -42,7 +42,7 @@ class HostCollector:
     ) -> None:
         self._model: Any = model
         self._buffer, self._engines, self._check = buffer, engines, check
-        self._episodes, self._translation = episodes, translation
+        self._episodes, self._translation, self._details = episodes, translation, buffer.details
         self._step_envs = stepping_for(env, model.tail == "pause").step
         self._has_box_actions = isinstance(model.action_space, spaces.Box)
         self._given_to_callback: dict[str, Tensor] = {}
@@ -108,7 +108,9 @@ class HostCollector:
             fields[name] = to_numpy(tensor).reshape(-1)
         buffer.store(fields)
         if np.count_nonzero(dones):
-            self._note_truncations(dones, infos)
+            self._note_episode_ends(dones, infos)
+        if self._details.info_keys:
+            self._details.store_infos(infos, self._step, buffer.max_steps, self._stepped, model.num_timesteps)
         buffer.pos = self._step + 1
         model._last_obs, model._last_episode_starts = new_obs, dones
         if self._stepped is not None:  # an environment that took no step is still at the start of an episode
@@ -128,10 +130,13 @@ class HostCollector:
             (step, env), value = found
             raise bad_number("reward", value, env, self._first_timestep + int(buffer.valid[: step + 1].sum()))
 
-    def _note_truncations(self, dones: np.ndarray, infos: Any) -> None:
+    def _note_episode_ends(self, dones: np.ndarray, infos: Any) -> None:
         model = self._model
         for env in np.flatnonzero(dones).tolist():
             final = infos[env].get("terminal_observation")
+            if final is not None and self._details.keeps_final_observations:
+                copy = tree_map(np.array, self._translation.to_policy(final))
+                self._details.final_observations.append((self._step, env, copy))
             if final is not None and infos[env].get("TimeLimit.truncated", False):
                 if not looks_finite(final) and (found := first_bad(final)):
                     self._check.bad_observation(bad_number("final observation", found[1], env, model.num_timesteps))

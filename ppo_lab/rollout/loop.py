@@ -128,8 +128,13 @@ class RolloutLoop:
             engines.stop_deferring(self._model, "a callback edits the critic in place while a rollout is collected")
         # A critic that couples the samples of a batch must see the same batch as in SB3, and so no chunks.
         critic = self._critic.current if engines.context.defers_values else engines.values
-        last_values = critic(tree_map(torch.as_tensor, self._collector.last_observations()))
+        details = buffer.details
+        details.last_observations = tree_map(torch.as_tensor, self._collector.last_observations())
+        last_values = critic(details.last_observations)
+        details.last_values, details.last_dones = last_values, self._model._last_episode_starts
         buffer.close()
+        if details.keeps_bootstraps:
+            details.stepped = torch.as_tensor(buffer.valid).clone()
         self._rule.mask(buffer.valid)
         return last_values
 

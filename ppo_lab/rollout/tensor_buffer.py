@@ -35,11 +35,13 @@ class TensorBuffer(Buffer):
     _arrays: list[np.ndarray] | None = None
 
     def reset(self) -> None:
+        self._forget_details()
         self.pos, self.full = 0, False
         for name, stored in (self._storage or {}).items():
             setattr(self, name, tree_map(lambda leaf: leaf, stored))
 
     def open(self, max_steps: int, usual_count: int | None, first: Tree) -> None:
+        self._forget_details()
         self.buffer_size = self.max_steps = max_steps
         if self._storage is None or self._arrays is None or self._storage["valid"].shape != (max_steps, self.n_envs):
             self._step = self._storage = None
@@ -59,7 +61,8 @@ class TensorBuffer(Buffer):
         pauses = model.tail == "pause" and model.max_mult > 1
         if self._step is None or not self._step.fits(model.env, pauses):
             env, squashed = DeviceEnv(model.env), model.policy.squash_output
-            self._step = DeviceRolloutStep(env, self._storage, self.action_space, first, squashed, pauses)
+            self._step = DeviceRolloutStep(env, self._storage, self.action_space, first, squashed, pauses, self.details)
+        self.details.infos = self._step.infos
         return self._step
 
     def commit_step(self, gamma: float) -> None:
@@ -69,8 +72,10 @@ class TensorBuffer(Buffer):
     def add(self, *args: Any, **kwargs: Any) -> None:
         raise UsageError("The rollout of a tensor environment is stored on its device, and takes no `add`.")
 
-    def use_device_storage(self, device: torch.device | None) -> None:
-        """The rollout is on the device already."""
+    def final_observations(self) -> tuple[Any, Any, Tree] | None:
+        assert self._step is not None
+        steps, envs = self._step.episode_lengths[: self.buffer_size].nonzero(as_tuple=True)
+        return steps, envs, take(self._step.next_observations, (steps, envs))
 
     def stored_bytes(self, steps: int) -> int:
         return 0
@@ -84,6 +89,7 @@ class TensorBuffer(Buffer):
 
     def flatten(self, upload: bool = True) -> FlatRollout:
         fields = {name: tree_map(lambda leaf: leaf.flatten(0, 1), self._stored(name)) for name in self._in_update()}
+        fields |= self._flat_extras(self.device, upload)
         return self._flat_rollout(fields, self._stored("valid")[: self.buffer_size].flatten().nonzero().flatten())
 
     def checksums(self) -> list[Any]:

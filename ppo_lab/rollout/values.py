@@ -56,9 +56,12 @@ class DeferredCritic:
         return self._copy is not None and self._copy.weights.differs()
 
     def _in_chunks(self, critic: Critic, observations: Tree) -> Tensor:
-        size = self._engines.context.chunk_size
-        starts = range(0, length(observations), size)
-        return torch.cat([critic(take(observations, slice(start, start + size))) for start in starts])
+        return in_chunks(critic, observations, self._engines.context.chunk_size)
+
+
+def in_chunks(network: Callable[[Tree], Tensor], observations: Tree, size: int) -> Tensor:
+    starts = range(0, length(observations), size)
+    return torch.cat([network(take(observations, slice(start, start + size))) for start in starts])
 
 
 class _CriticCopy:

@@ -14,8 +14,9 @@ from ppo_lab.engines.device import device_for_engine
 from ppo_lab.errors import UsageError, describe
 from ppo_lab.runs.model_file import NEEDS_VARIANT, ModelExtras, PathOrFile, read_extras, write_model
 from ppo_lab.settings.schema import OWN_SETTINGS
-from ppo_lab.variant.combined import CombinedVariant, options_of
+from ppo_lab.variant.combined import CombinedVariant
 from ppo_lab.variant.loading import find_variants
+from ppo_lab.variant.options import options_of
 from ppo_lab.variant.variant import Variant
 
 if TYPE_CHECKING:
@@ -38,6 +39,12 @@ class ModelSaver:
     def save(self, model: PPO, path: PathOrFile, sb3_save: Callable[[Any], None]) -> None:
         extras, variant = self._extras(model), model._lab_trainer.variant
         states: dict[str, Any] = {}
+        if changed := variant.changed_options():
+            model._lab_trainer.say_once(
+                partial(warnings.warn, stacklevel=4),
+                f"The variant {variant.name} has changed its option {', '.join(changed)}, which is saved as it was "
+                "given. Keep a value that changes in self.state.",
+            )
         if variant.actor_changes:
             states = {NEEDS_VARIANT: {}}
             model._lab_trainer.say_once(
@@ -84,9 +91,11 @@ class ModelSaver:
             return ModelExtras(kept.settings | settings, kept.options, kept.state)
         settings |= {"variant": variant.name, "variant_by_name": all(source.by_name for source in variant.sources)}
         settings["actor_changes"] = variant.actor_changes
-        tensors = {name: tensor.detach() for name, tensor in variant.tensors().items()}
+        tensors = {name: tensor.detach() for name, tensor in variant.owned.tensors().items()}
         state = {"variant": tensors, "optimizers": model._lab_trainer.optimizers.state_dict()}
-        return ModelExtras(settings, variant.given_options, state)
+        own = {name: optimizer.state_dict() for name, optimizer in variant.owned.optimizers().items()}
+        added = {"updates": model._lab_trainer.optimizers.updates, "variant_optimizers": own}
+        return ModelExtras(settings, variant.given_options, state | added)
 
 
 def prepare_loading(
@@ -141,8 +150,13 @@ def _set_parameters(
 
 
 def _restore(model: PPO, extras: ModelExtras) -> None:
-    model._lab_trainer.variant.restore(extras.state.get("variant", {}))
+    model._lab_trainer.variant.owned.restore(extras.state.get("variant", {}))
     model._lab_trainer.optimizers.load_state_dict(extras.state.get("optimizers", {}))
+    for name, optimizer in model._lab_trainer.variant.owned.optimizers().items():
+        if name in extras.state.get("variant_optimizers", {}):
+            optimizer.load_state_dict(extras.state["variant_optimizers"][name])
+    # SB3's files and our first ones count epochs only.
+    model._lab_trainer.optimizers.updates = extras.state.get("updates", model._n_updates // model.n_epochs)
 
 
 def _saved_variant(extras: ModelExtras) -> str | None:

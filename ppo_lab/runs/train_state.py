@@ -39,8 +39,9 @@ def capture_state(model: PPO, variant: CombinedVariant, optimizers: PhaseOptimiz
         running["last"] = tree_map(np.array, model._last_obs), np.array(model._last_episode_starts)
     return {name: getattr(model, attribute) for name, attribute in _COUNTERS.items()} | {
         "gradient_steps": optimizers.gradient_steps,
+        "update_index": optimizers.updates,
         "generators": RngState(model.device).as_data(),
-        "variant": {name: each.detach().clone() for name, each in variant.tensors().items() if ".state." in name},
+        "variant": {name: each.detach().clone() for name, each in variant.owned.tensors().items() if ".state." in name},
         "normalizer": None if normalizer is None else read_statistics(normalizer),
         "normalizer_settings": None if normalizer is None else normalizer_keywords(normalizer),
         "running": running,
@@ -64,7 +65,8 @@ def restore_state(model: PPO, variant: CombinedVariant, optimizers: PhaseOptimiz
     for name, attribute in _COUNTERS.items():
         setattr(model, attribute, state[name])
     optimizers.gradient_steps = state["gradient_steps"]
-    variant.restore(state["variant"])
+    optimizers.updates = state.get("update_index", optimizers.updates)
+    variant.owned.restore(state["variant"])
     model.ep_info_buffer = deque(state["recent"], model._stats_window_size)
     model.ep_success_buffer = deque(state["successes"], model._stats_window_size)
     normalizer = model.get_vec_normalize_env()

@@ -123,7 +123,8 @@ SB3 = (
     Setting("clip_range_vf", optional(schedule), None, "clip range of the values",
             rules.POSITIVE.or_schedule().or_none()),
     Setting("normalize_advantage", boolean, True, "standardise the advantages of each minibatch"),
-    Setting("ent_coef", number, 0.0, "weight of the entropy bonus", rules.FINITE),
+    Setting("ent_coef", schedule, 0.0, "weight of the entropy bonus, or a schedule such as lin_0.01",
+            rules.FINITE.or_schedule()),
     Setting("vf_coef", number, 0.5, "weight of the critic's loss", rules.FINITE),
     Setting("max_grad_norm", number, 0.5, "clip the gradient to this norm", NOT_NEGATIVE),
     Setting("use_sde", boolean, False, "state-dependent exploration (gSDE)"),
@@ -153,7 +154,7 @@ GROUPS = {
 }
 SETTINGS = {setting.name: setting for group in GROUPS.values() for setting in group}
 OWN_SETTINGS = tuple(setting.name for setting in LAB)
-SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf")
+SCHEDULES = ("learning_rate", "clip_range", "clip_range_vf", "ent_coef")
 POLICY_KEYWORDS = {
     "net_arch": "net_arch",
     "activation": "activation_fn",

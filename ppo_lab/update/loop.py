@@ -14,6 +14,7 @@ from ppo_lab.distributed import Ranks, ranks
 from ppo_lab.engines.selector import EngineSelector
 from ppo_lab.fields import FlatRollout
 from ppo_lab.interfaces import CLIP_FRACTION, KL, LOSS, STAT_OF_TERM, STATS, PhaseInputs, UpdateStep
+from ppo_lab.update.rollouts import UpdateRollout
 from ppo_lab.variant.combined import CombinedVariant
 from ppo_lab.variant.phase import ACTOR_TERMS, Phase
 
@@ -79,21 +80,26 @@ class PhaseRun:
 
 def run_phase(
     phase: Phase,
-    samples: Callable[[], FlatRollout],
-    inputs_for: Callable[[Phase, FlatRollout], PhaseInputs],
+    inputs_for: Callable[[Phase], PhaseInputs | None],
+    rollout: UpdateRollout,
     engines: EngineSelector,
     variant: CombinedVariant,
 ) -> PhaseRun:
-    """Run a phase's epochs on the update's engine. `inputs_for` finds the phase's optimizers."""
+    """Run a phase's epochs on the update's engine. `inputs_for` finds its optimizers and samples, if it has any."""
     run = PhaseRun(phase)
     group, hooked = ranks(), variant.replaces("after_epoch")
     while not run.is_over:
-        inputs = inputs_for(run.phase, samples())
+        if run.epochs and run.phase.refresh_advantages:
+            rollout.refresh_advantages()
+        if (inputs := inputs_for(run.phase)) is None:
+            break
         update_step = engines.update_step(inputs)
         try:
             run_epoch(run, inputs.samples, update_step, group)
-            # Keep the same update step, unless the samples were edited or `after_epoch` has to run.
-            while not (run.is_over or hooked) and samples() is inputs.samples:
+            # Keep the same update step, unless other code has to run between the epochs, or has edited the samples.
+            while not (run.is_over or hooked or run.phase.refresh_advantages):
+                if run.phase.data is None and rollout.samples() is not inputs.samples:
+                    break
                 run_epoch(run, inputs.samples, update_step, group)
         finally:
             update_step.finish()

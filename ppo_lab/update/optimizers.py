@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ppo_lab.errors import UsageError, describe
+from ppo_lab.update.usage import ParameterUsage
 from ppo_lab.variant.phase import MAIN, Phase
 
 
@@ -41,13 +42,16 @@ class PhaseOptimizers:
         """The variant's parameters that only the value loss uses. The first release listed them with the actor's."""
         self.gradient_steps = 0
         """How many steps all phases have taken together."""
+        self.updates = 0
+        """How many updates have finished."""
+        self.usage = ParameterUsage()
         self._made: dict[str, _OwnOptimizer] = {}
         self._loaded: dict[str, dict[str, Any]] = {}
         # These lists serve to load files of the first release. There, the policy's optimizer lacks the layers that
         # `setup` added, and a layer that both the policy and the variant hold is listed twice.
         self._unfitted, self._held = _parameters_of(policy.optimizer), list(held)
         self._with_repeats = [*policy.parameters(), *held]
-        _fit(policy.optimizer, list(policy.parameters()), set(before_setup))
+        fit_to_layers(policy.optimizer, list(policy.parameters()), set(before_setup))
 
     def for_phase(
         self, phase: Phase, policy: ActorCriticPolicy, variant_parameters: Sequence[Tensor]
@@ -66,6 +70,9 @@ class PhaseOptimizers:
     def all(self, policy: ActorCriticPolicy) -> list[Optimizer]:
         """`policy.optimizer`, and every optimizer that a phase has needed so far."""
         return [policy.optimizer, *(made.optimizer for made in self._made.values())]
+
+    def by_name(self, policy: ActorCriticPolicy) -> dict[str, Optimizer]:
+        return {MAIN: policy.optimizer} | {name: made.optimizer for name, made in self._made.items()}
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
         return self._loaded | {
@@ -141,7 +148,7 @@ class PhaseOptimizers:
         return [parameter for parameter in self._with_repeats if parameter in wanted]
 
 
-def _fit(optimizer: Optimizer, now: list[Tensor], before: set[Tensor]) -> None:
+def fit_to_layers(optimizer: Optimizer, now: list[Tensor], before: set[Tensor]) -> None:
     """Drop removed parameters, and put added ones in the first group.
 
     One that `setup` took out of the optimizer stays out.
@@ -149,6 +156,8 @@ def _fit(optimizer: Optimizer, now: list[Tensor], before: set[Tensor]) -> None:
     added, removed = set(now) - before - set(_parameters_of(optimizer)), before - set(now)
     for group in optimizer.param_groups:
         group["params"] = [parameter for parameter in group["params"] if parameter not in removed]
+    for parameter in removed:
+        optimizer.state.pop(parameter, None)
     if added:
         first, places = optimizer.param_groups[0], {parameter: index for index, parameter in enumerate(now)}
         first["params"] = sorted([*first["params"], *added], key=lambda parameter: places.get(parameter, len(now)))

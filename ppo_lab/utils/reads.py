@@ -99,6 +99,8 @@ class ReadSet:
         self.may_reach_networks = search.finds_module or "policy" in search.users_names or bool(search.incomparable)
         """Whether the code may get hold of an `nn.Module`."""
         self.may_print = search.finds_print
+        self.attribute_names = search.users_names
+        """The attributes, keywords and strings that the user's code names."""
         self._containers = [(each, copy(each)) for each in search.containers]
         self._objects, self._summaries = search.objects, search.summaries
         self._saved_objects, self._saved_summaries = self._objects.read(), self._summaries.read()

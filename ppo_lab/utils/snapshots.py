@@ -21,7 +21,8 @@ _LAYOUT = attrgetter("shape", "dtype", "device")
 # The methods of policies, variants and tensor environments that a trial may run.
 _HOOKS = (
     *("forward", "evaluate_actions", "predict_values", "get_distribution", "set_training_mode"),
-    *("surrogate", "value_loss", "extra_loss", "advantages", "phases", "after_epoch"),
+    *("surrogate", "value_loss", "extra_loss", "extra_value_loss", "advantages", "phases", "after_epoch"),
+    *("action_distribution", "state_value", "phase_loss"),
     *("initial_state", "observe", "transition"),
 )
 
@@ -114,13 +115,17 @@ class TensorCopy:
 
 
 class WeightsCopy(TensorCopy):
-    """A copy of a module's parameters and buffers, with which the module can be run."""
+    """A copy of a module's parameters and buffers, with which the module can be run.
 
-    def __init__(self, root: nn.Module) -> None:
-        self._modules = list(root.modules())
+    `holders` are other objects whose code runs with it, such as variants. Their tensors are copied and swapped too.
+    """
+
+    def __init__(self, root: nn.Module, holders: Sequence[object] = ()) -> None:
+        self._modules, self._holders = list(root.modules()), holders
         tables: list[Any] = [table for module in self._modules for table in (module._parameters, module._buffers)]
         self._places = [(table, name, live) for table in tables for name, live in table.items() if live is not None]
-        super().__init__(dict.fromkeys(live for _, _, live in self._places))
+        held = [leaf for holder in holders for value in vars(holder).values() for leaf in _changing_tensors(value)]
+        super().__init__(dict.fromkeys([*(live for _, _, live in self._places), *held]))
         self.of = dict(zip(self.live, self.saved, strict=True))
         """The copy of each parameter and buffer."""
 
@@ -128,19 +133,36 @@ class WeightsCopy(TensorCopy):
     def swapped_in(self) -> Iterator[None]:
         """A context in which the module uses the copy, in evaluation mode and without gradients."""
         modes = [module.training for module in self._modules]
-        current = [table[name] for table, name, _ in self._places]
+        swaps = [(table, name, self.of[live]) for table, name, live in self._places]
+        for table in map(vars, self._holders):
+            swaps += [(table, name, self._with_copies(each)) for name, each in table.items() if _changing_tensors(each)]
+        current = [table[name] for table, name, _ in swaps]
         try:
             for module in self._modules:
                 module.training = False
-            for table, name, live in self._places:
-                table[name] = self.of[live]
+            for table, name, copy in swaps:
+                table[name] = copy
             with torch.no_grad():
                 yield
         finally:
             for module, mode in zip(self._modules, modes, strict=True):
                 module.training = mode
-            for (table, name, _), tensor in zip(self._places, current, strict=True):
+            for (table, name, _), tensor in zip(swaps, current, strict=True):
                 table[name] = tensor
+
+    def _with_copies(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: self._with_copies(each) for key, each in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(self._with_copies, value))
+        return self.of.get(value, value) if isinstance(value, Tensor) else value
+
+
+def _changing_tensors(value: Any) -> list[Tensor]:
+    """The tensors in an attribute that an update may change: its parameters, and the entries of a dict of tensors."""
+    if isinstance(value, dict):
+        return [each for key, each in value.items() if isinstance(each, Tensor) and not str(key).startswith("local/")]
+    return [each for each in (value if type(value) in (list, tuple) else [value]) if isinstance(each, nn.Parameter)]
 
 
 class Snapshot:

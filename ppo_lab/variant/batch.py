@@ -1,16 +1,18 @@
-"""The data that a variant's hooks read: a minibatch, and a whole rollout."""
+"""A minibatch, as a variant's losses see it."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from ppo_lab.settings.rules import as_number
+from ppo_lab.errors import NeedsRealData, unknown
+from ppo_lab.fields import EXTRAS, FlatRollout
 from ppo_lab.utils.trees import Tree
 
 if TYPE_CHECKING:
@@ -38,6 +40,9 @@ class Coefficients(Generic[Number]):
 class BatchSource(Protocol):
     """Where a `Batch` gets its tensors. Each engine has its own, which computes a result when it is first asked for."""
 
+    samples: FlatRollout
+    """The samples from which the minibatch is drawn."""
+
     def stored(self, name: str) -> Tree:
         """This minibatch's samples of a field of the rollout. Advantages are normalised if that setting is on."""
 
@@ -46,6 +51,9 @@ class BatchSource(Protocol):
 
     def critic(self) -> Tensor:
         """The (n,) values."""
+
+    def latent(self, of: str) -> Tensor:
+        """The (n, width) last hidden layer of the "actor" or the "critic"."""
 
     def distribution(self, old: bool) -> Distribution:
         """The action distribution now, or at the start of the update."""
@@ -73,36 +81,43 @@ class Batch:
     @cached_property
     def observations(self) -> Tree:
         """(n, ...) tensors, or a dict of them, before any preprocessing."""
-        return self._source.stored("observations")
+        return self._stored("observations")
 
     @cached_property
     def actions(self) -> Tensor:
         """Ready for `distribution.log_prob`: (n,) integers for Discrete, and (n, dimensions) floats otherwise."""
-        return self._source.stored("actions")
+        return self._stored("actions")
 
     @cached_property
     def advantage(self) -> Tensor:
-        return self._source.stored("advantages")
+        return self._stored("advantages")
 
     @cached_property
     def returns(self) -> Tensor:
-        return self._source.stored("returns")
+        return self._stored("returns")
 
     @cached_property
     def old_values(self) -> Tensor:
-        return self._source.stored("values")
+        return self._stored("values")
 
     @cached_property
     def old_log_prob(self) -> Tensor:
-        return self._source.stored("log_probs")
+        return self._stored("log_probs")
+
+    @property
+    def extras(self) -> Mapping[str, Tensor]:
+        """This minibatch's samples of `Rollout.extras`, or of the other entries of `Phase.data`."""
+        return _Extras(self._source)
 
     @property
     def log_prob(self) -> Tensor:
+        self._source.samples.require("actions")
         return self._source.actor()[0]
 
     @property
     def entropy(self) -> Tensor:
         """The exact entropy, or `-log_prob` where the distribution has no closed form for it."""
+        self._source.samples.require("actions")
         return self._source.actor()[1]
 
     @cached_property
@@ -114,6 +129,16 @@ class Batch:
     def values(self) -> Tensor:
         return self._source.critic()
 
+    @property
+    def actor_latent(self) -> Tensor:
+        """The actor's last hidden layer, (n, width)."""
+        return self._source.latent("actor")
+
+    @property
+    def critic_latent(self) -> Tensor:
+        """The critic's last hidden layer, (n, width)."""
+        return self._source.latent("critic")
+
     @cached_property
     def distribution(self) -> Distribution:
         """The current policy's torch distribution, with batch shape (n,). Under gSDE, before any squashing."""
@@ -121,7 +146,7 @@ class Batch:
 
     @cached_property
     def old_distribution(self) -> Distribution:
-        """The action distribution under the weights that the update started with."""
+        """The action distribution under the weights that the update started with, or a phase with its own data."""
         return self._source.distribution(old=True)
 
     @cached_property
@@ -141,21 +166,33 @@ class Batch:
             value = torch.full_like(self.progress, value)
         self._logged[name] = value.detach().float().mean()
 
+    def _stored(self, name: str) -> Tree:
+        self._source.samples.require(name)
+        return self._source.stored(name)
 
-@dataclass(frozen=True)
-class Rollout:
-    """What `Variant.advantages` is given. The tensors have shape (steps, n_envs)."""
 
-    rewards: Tensor
-    """Where a time limit cut an episode, the reward includes the discounted value of its final observation."""
-    values: Tensor
-    next_values: Tensor
-    """The value of the next step's observation. Where `dones` is set, that is the start of another episode."""
-    dones: Tensor
-    """Boolean: the episode ended at this step, by termination or truncation."""
-    gamma: float
-    gae_lambda: float
+class _Extras(Mapping[str, Tensor]):
+    """Gathers an extra when it is read."""
 
-    def __post_init__(self) -> None:
-        for name in ("gamma", "gae_lambda"):
-            object.__setattr__(self, name, as_number(getattr(self, name)))
+    def __init__(self, source: BatchSource) -> None:
+        self._source = source
+        self._names = [name.removeprefix(EXTRAS) for name in source.samples.fields if name.startswith(EXTRAS)]
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self:
+            raise unknown("extra", name, self._names)
+        return self._source.stored(EXTRAS + name)
+
+    def __contains__(self, name: object) -> bool:
+        if self._source.samples.made_up:
+            raise NeedsRealData
+        return name in self._names
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

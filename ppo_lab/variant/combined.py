@@ -2,40 +2,51 @@
 
 from __future__ import annotations
 
-import dataclasses
 import difflib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from inspect import isfunction
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ppo_lab.errors import UsageError, describe, unknown
-from ppo_lab.policy.actor_critic import ActorCritic
+from ppo_lab.errors import UsageError, describe
 from ppo_lab.policy.changes import OriginalPolicy
+from ppo_lab.policy.heads import AWAITS_HEADS, Heads
 from ppo_lab.policy.inspection import refuse_lazy_layers
+from ppo_lab.utils.attributes import same_value
 from ppo_lab.utils.bytecode import names_in
-from ppo_lab.utils.snapshots import Snapshot
-from ppo_lab.variant.batch import Batch, Rollout
+from ppo_lab.utils.reads import ReadSet
+from ppo_lab.variant import results
+from ppo_lab.variant.batch import Batch
 from ppo_lab.variant.loading import VariantSpec, find_variants
-from ppo_lab.variant.phase import Phase, Update
+from ppo_lab.variant.options import instantiate, options_of
+from ppo_lab.variant.owned import OwnedTensors
+from ppo_lab.variant.phase import ADDED_TERMS, Phase, Update
+from ppo_lab.variant.rollout import Rollout
 from ppo_lab.variant.variant import Variant
 
 if TYPE_CHECKING:
     from stable_baselines3.common.policies import ActorCriticPolicy
 
 # Only one part may override each of these.
-_EXCLUSIVE = ("surrogate", "value_loss", "advantages", "policy_defaults", "after_epoch")
-_METHODS = (*_EXCLUSIVE, "extra_loss", "phases", "setup")
-_TERM_OF = {"surrogate": "surrogate", "value_loss": "value", "extra_loss": "extra"}
+_EXCLUSIVE = ("action_distribution", "state_value", "surrogate", "value_loss", "advantages")
+_METHODS = (
+    *_EXCLUSIVE,
+    *("policy_defaults", "setup", "info_keys", "prepare_rollout", "adjust_advantages"),
+    *("extra_loss", "extra_value_loss", "phases", "after_epoch", "after_update"),
+)
+# The loss term behind each hook. Beside these and "entropy", the term "phase" stands for `Phase.loss`.
+_TERM_OF = {"surrogate": "surrogate", "value_loss": "value", "extra_loss": "extra", "extra_value_loss": "extra_value"}
+# These hooks exist to read rollouts. `advantages` and `phases` are given one too, and often need little or none of it.
+_ROLLOUT_HOOKS = ("prepare_rollout", "adjust_advantages", "after_update")
 
 
 class CombinedVariant:
     """The instances of a model's variants, called as one. The trainer owns it, and the update and the engines call it.
 
-    It checks what each hook returns, and finds the variants' own tensors so that they are trained and saved.
+    It also checks what each hook returns.
     """
 
     def __init__(self, spec: VariantSpec, options: Mapping[str, Any] | None) -> None:
@@ -52,7 +63,8 @@ class CombinedVariant:
             if len(self._owners[method]) > 1:
                 raise UsageError(f"Cannot combine {self.name!r}: more than one part replaces {method}.")
         self.custom_terms = frozenset(term for method, term in _TERM_OF.items() if self.replaces(method))
-        self._slots: list[dict[str, Tensor]] = [{} for _ in self.parts]
+        self.sees_rollouts = any(map(self.replaces, (*_ROLLOUT_HOOKS, "advantages", "phases")))
+        self.owned = OwnedTensors(self.parts, not self.is_plain_ppo)
         self._device = torch.device("cpu")
 
     def was_made_from(self, spec: VariantSpec, options: Mapping[str, Any] | None) -> bool:
@@ -71,6 +83,32 @@ class CombinedVariant:
     def is_plain_ppo(self) -> bool:
         return not any(self._owners.values())
 
+    def custom_terms_of(self, phase: Phase) -> frozenset[str]:
+        """Those of a phase's loss terms that run the user's code."""
+        terms = phase.terms | {"extra_value"} if "value" in phase.terms else phase.terms
+        return terms & self.custom_terms | ({"phase"} if phase.loss is not None else set())
+
+    # The next three go by the names in the hooks' code, so that they hold for a whole run, and alike on every rank.
+
+    @cached_property
+    def needs_final_observations(self) -> bool:
+        """Whether a hook may read `Rollout.next_observations`, for which collection has to store more."""
+        return any(map(self.replaces, _ROLLOUT_HOOKS)) or self._names_any("next_observations", "next_critic_latent")
+
+    @cached_property
+    def reacts_to_rollouts(self) -> bool:
+        """Whether a hook may change weights or state by what its rank has collected."""
+        return any(map(self.replaces, _ROLLOUT_HOOKS)) or self._names_any("rollout")
+
+    @cached_property
+    def may_bring_losses(self) -> bool:
+        """Whether any phase of any update may run a loss of the user's."""
+        return bool(self.custom_terms) or self._names_any("loss")
+
+    def _names_any(self, *names: str) -> bool:
+        hooks = [hook for hook in ("advantages", "phases") if self.replaces(hook)]
+        return bool(hooks) and not ReadSet(self.parts, hooks, self._device).attribute_names.isdisjoint(names)
+
     def _owner(self, method: str) -> Variant:
         """The part that overrides this hook. If none does, any part serves, since it inherits PPO's own."""
         return (self._owners[method] or self.parts)[0]
@@ -79,95 +117,46 @@ class CombinedVariant:
         """Every option's value, defaults included."""
         return {name: getattr(part, name) for part in self.parts for name in options_of(type(part))}
 
+    def changed_options(self) -> list[str]:
+        """The options that a hook has assigned to since `setup`."""
+        return [
+            name for name, value in self.options().items() if not same_value(value, self._options_after_setup[name])
+        ]
+
     def setup(self, policy: ActorCriticPolicy) -> None:
         """Run each part's `setup`, note what that changed in the policy, and move the parts' tensors to its device."""
         self._device = policy.device
-        self._note_members_of(policy)
+        self.owned.note_members_of(policy)
         refuse_lazy_layers(policy)
         self.original_policy = OriginalPolicy(policy)
+        vars(policy)[AWAITS_HEADS] = True
         for part in self.parts:
             try:
                 part.setup(policy)
             except Exception as error:
                 raise UsageError(f"The setup of the variant {self.name} failed: {describe(error)}") from error
-        refuse_lazy_layers(policy, *self.modules())
+        del vars(policy)[AWAITS_HEADS]
+        self._options_after_setup = self.options()
+        refuse_lazy_layers(policy, *self.owned.modules())
         self.actor_changes = self.original_policy.actor_changes(policy)
         self.changes_layers = not self.original_policy.fits(policy)
-        self.held_after_setup = self.parameters()
+        self.held_after_setup = self.owned.parameters()
         """The variants' parameters, including those of layers that they hold and have also put into the policy."""
-        self._note_members_of(policy.to(self._device))
-        for _, module in self._members(nn.Module):
-            module.to(self._device)
-        for _, parameter in self._members(nn.Parameter):
-            parameter.data = parameter.data.to(self._device)
-        self.keep_state_addresses()
+        self.owned.note_members_of(policy.to(self._device))
+        self.owned.move_to(self._device)
+        self.heads = self._install_heads(policy)
+        keys = [results.info_keys(part.info_keys(), _who(part, "info_keys")) for part in self._owners["info_keys"]]
+        self.info_keys = tuple(dict.fromkeys(key for each in keys for key in each))
 
-    def modules(self) -> list[nn.Module]:
-        """The modules that the variants hold and the policy does not."""
-        return [module for _, module in self._members(nn.Module)]
-
-    def parameters(self) -> tuple[Tensor, ...]:
-        """The trainable tensors that the variants hold and the policy does not."""
-        tensors = dict.fromkeys(self.tensors().values())
-        return tuple(tensor for tensor in tensors if tensor.requires_grad and tensor not in self._policy_tensors)
-
-    def tensors(self) -> dict[str, Tensor]:
-        """The variants' parameters, buffers and `state`, under the names that they have in a model file."""
-        named: dict[str, Tensor] = dict(self._members(nn.Parameter))
-        for prefix, module in self._members(nn.Module):
-            named |= module.state_dict(prefix=f"{prefix}.", keep_vars=True)
-        for part in self.parts:
-            named |= {f"{type(part).__name__}.state.{key}": value for key, value in part.state.items()}
-        return named
-
-    def restore(self, saved: Mapping[str, Tensor]) -> None:
-        """Load those of the saved tensors that belong to these variants."""
-        current = self.tensors()
-        for name, value in saved.items():
-            owner, _, key = name.partition(".state.")
-            owners = [part for part in self.parts if type(part).__name__ == owner]
-            if name in current and current[name].shape == value.shape:
-                current[name].data.copy_(value)
-            elif owners:  # an entry of `state` that was added or reshaped during training
-                owners[0].state[key] = value
-            elif name in current:
-                raise UsageError(f"The saved {name} has shape {tuple(value.shape)}, not {tuple(current[name].shape)}.")
-        self.keep_state_addresses()
-
-    def keep_state_addresses(self) -> None:
-        """Call this after a hook has run, so that each entry of `state` stays at its address.
-
-        If the hook assigned a new tensor to a key, its values are copied into the old one, which captured graphs read.
-        """
-        for part, slots in zip(self.parts, self._slots, strict=True):
-            for key, value in part.state.items():
-                slot = slots.get(key)
-                if value is slot:
-                    continue
-                value = torch.as_tensor(value)
-                if slot is not None and (slot.shape, slot.dtype) == (value.shape, value.dtype):
-                    with torch.no_grad():
-                        slot.copy_(value)
-                else:
-                    trained = value.is_leaf and value.requires_grad
-                    slot = slots[key] = value.detach().to(self._device, copy=True).requires_grad_(trained)
-                part.state[key] = slot
-
-    @contextmanager
-    def undone_afterwards(self, networks: ActorCritic) -> Iterator[None]:
-        """A context for trials.
-
-        It restores the variants' state, the policy's buffers and attributes, and the gradients.
-        """
-        parameters = [*networks.policy.parameters(), *self.parameters()]
-        grads = [parameter.grad for parameter in parameters]
-        tensors = [tensor for tensor in self.tensors().values() if tensor not in self._policy_tensors]
-        try:
-            with Snapshot([networks.policy, *self.parts, *self.modules()], networks.device, tensors):
-                yield
-        finally:
-            for parameter, grad in zip(parameters, grads, strict=True):
-                parameter.grad = grad
+    def _install_heads(self, policy: ActorCriticPolicy) -> Heads | None:
+        owners = {hook: self._owner(hook) for hook in ("action_distribution", "state_value") if self.replaces(hook)}
+        if not owners:
+            return None
+        if "action_distribution" in owners:
+            self.actor_changes = [*self.actor_changes, "action distribution"]
+        heads = Heads(policy, owners, self.owned.modules())
+        heads.install()
+        return heads
 
     def phases(self, first: Phase, update: Update) -> list[Phase]:
         """Pass PPO's single phase through each part's `phases` in turn."""
@@ -176,32 +165,69 @@ class CombinedVariant:
             phases = part.phases(list(phases), update)
             if not isinstance(phases, (list, tuple)) or not all(isinstance(phase, Phase) for phase in phases):
                 raise UsageError(f"{type(part).__name__}.phases must return a list of Phase, not {phases!r}.")
-        self.keep_state_addresses()
+        self.owned.keep_state_addresses()
         for phase in phases:
             if not phase.parameters:
                 raise UsageError(f"The phase {phase.name!r} of the variant {self.name} has no parameters.")
         return list(phases)
 
     def after_epoch(self, phase: Phase, stats: Mapping[str, float]) -> Phase:
-        changed = self._owner("after_epoch").after_epoch(phase, stats)
-        self.keep_state_addresses()
-        if changed is not None and not isinstance(changed, Phase):
-            raise UsageError(f"after_epoch of the variant {self.name} must return a Phase or None, not {changed!r}.")
-        return changed or phase
+        """Each part is given the phase that the part before it returned."""
+        for part in self._owners["after_epoch"]:
+            changed = part.after_epoch(phase, stats)
+            if changed is not None and not isinstance(changed, Phase):
+                raise UsageError(f"{_who(part, 'after_epoch')} must return a Phase or None, not {changed!r}.")
+            phase = changed or phase
+        self.owned.keep_state_addresses()
+        return phase
+
+    @torch.no_grad()
+    def after_update(self, update: Update) -> None:
+        for part in self._owners["after_update"]:
+            part.after_update(update)
+        self.owned.keep_state_addresses()
+
+    @torch.no_grad()
+    def prepare_rollout(self, rollout: Rollout) -> Rollout:
+        for part in self._owners["prepare_rollout"]:
+            earlier = dict(rollout.extras)
+            prepared = part.prepare_rollout(rollout)
+            rollout = results.prepared_rollout(prepared, rollout, earlier, _who(part, "prepare_rollout"))
+        self.owned.keep_state_addresses()
+        return rollout
+
+    @torch.no_grad()
+    def adjust_advantages(self, rollout: Rollout, advantages: Tensor) -> Tensor:
+        for part in self._owners["adjust_advantages"]:
+            adjusted = part.adjust_advantages(rollout, advantages)
+            advantages = results.per_step(adjusted, rollout.values, "advantages", _who(part, "adjust_advantages"))
+        self.owned.keep_state_addresses()
+        return advantages
 
     def advantages(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
         shape = rollout.values.shape
         with torch.no_grad():
             result = self._owner("advantages").advantages(rollout)
-        self.keep_state_addresses()
+        self.owned.keep_state_addresses()
         if not isinstance(result, tuple) or [getattr(part, "shape", None) for part in result] != [shape, shape]:
             raise UsageError(f"advantages of {self.name} must return two tensors of shape {tuple(shape)}.")
         return torch.as_tensor(result[0]).float(), torch.as_tensor(result[1]).float()
 
     def policy_defaults(self) -> dict[str, Any]:
-        return self._owner("policy_defaults").policy_defaults()
+        merged: dict[str, Any] = {}
+        for part in self._owners["policy_defaults"]:
+            if not isinstance(defaults := part.policy_defaults(), Mapping):
+                raise UsageError(f"{_who(part, 'policy_defaults')} must return a dict, not {defaults!r}.")
+            for key, value in defaults.items():
+                if merged.setdefault(key, value) is not value and merged[key] != value:
+                    raise UsageError(
+                        f"Cannot combine {self.name!r}: policy_defaults gives {key} as {merged[key]!r} and {value!r}."
+                    )
+        return merged
 
-    def losses(self, batch: Batch, terms: frozenset[str]) -> dict[str, Tensor]:
+    def losses(
+        self, batch: Batch, terms: frozenset[str], phase_loss: Callable[[Batch], Tensor | None] | None
+    ) -> dict[str, Tensor]:
         """The unweighted 0-dim loss of each of `terms`, computed in SB3's order."""
         losses = {}
         if "surrogate" in terms:
@@ -210,44 +236,23 @@ class CombinedVariant:
             losses["value"] = self._mean(self._owner("value_loss").value_loss(batch), "value_loss")
         if "entropy" in terms:
             losses["entropy"] = -batch.entropy.mean()
-        if "extra" in terms:
-            for part in self._owners["extra_loss"]:
-                if (extra := part.extra_loss(batch)) is not None:
-                    extra = self._mean(extra, "extra_loss")
-                    losses["extra"] = losses["extra"] + extra if "extra" in losses else extra
+        for hook in ("extra_loss", "extra_value_loss"):
+            term = _TERM_OF[hook]
+            for part in self._owners[hook] if term in terms else ():
+                if (extra := getattr(part, hook)(batch)) is not None:
+                    extra = self._mean(extra, hook)
+                    losses[term] = losses[term] + extra if term in losses else extra
+        if phase_loss is not None and (loss := phase_loss(batch)) is not None:
+            losses["phase"] = self._mean(loss, "Phase.loss")
         return losses
 
-    def _note_members_of(self, policy: ActorCriticPolicy) -> None:
-        """Whatever is in the policy is trained and saved with the policy, even if a variant holds it too."""
-        self._policy_tensors = set(policy.parameters())
-        self._policy_modules = set(policy.modules())
-
     def _mean(self, loss: object, method: str) -> Tensor:
-        if not isinstance(loss, Tensor):
-            raise UsageError(f"{method} of the variant {self.name} must return a tensor, not {type(loss).__name__}.")
-        if sum(size > 1 for size in loss.shape) > 1:  # usually (n, 1) was broadcast against (n,)
-            raise UsageError(
-                f"{method} of the variant {self.name} must return one number per sample or their mean, "
-                f"not shape {tuple(loss.shape)}."
-            )
-        return loss.mean() if loss.ndim else loss
-
-    def _members(self, kind: type) -> Iterator[tuple[str, Any]]:
-        """The parts' attributes of this type, also inside a list, tuple or dict, by name. The policy's are left out."""
-        for part in self.parts:
-            named = {name: value for name, value in vars(part).items() if name != "state"}
-            for name, held in list(named.items()):
-                if isinstance(held, (dict, list, tuple)):
-                    items = held.items() if isinstance(held, dict) else enumerate(held)
-                    named |= {f"{name}.{key}": value for key, value in items}
-            for name, value in named.items():
-                if isinstance(value, kind) and value not in self._policy_modules and value not in self._policy_tensors:
-                    yield f"{type(part).__name__}.{name}", value
+        return results.mean_loss(loss, f"{method} of the variant {self.name}")
 
 
 def weighted_sum(losses: Mapping[str, Tensor], batch: Batch) -> Tensor:
-    """surrogate + ent_coef * entropy + vf_coef * value + extra, over the terms that are in `losses`."""
-    weights = {"surrogate": None, "entropy": batch.ent_coef, "value": batch.vf_coef, "extra": None}
+    """surrogate + ent_coef * entropy + vf_coef * value + the added terms, over those that are in `losses`."""
+    weights = {"surrogate": None, "entropy": batch.ent_coef, "value": batch.vf_coef} | dict.fromkeys(ADDED_TERMS)
     terms = [
         losses[term] if weight is None else weight.to(losses[term].dtype) * losses[term]
         for term, weight in weights.items()
@@ -256,8 +261,14 @@ def weighted_sum(losses: Mapping[str, Tensor], batch: Batch) -> Tensor:
     return sum(terms[1:], terms[0]) if terms else torch.zeros_like(batch.progress, dtype=torch.float32)
 
 
+def _who(part: Variant, hook: str) -> str:
+    return f"{type(part).__name__}.{hook}"
+
+
 def _replaces(part: Variant, method: str) -> bool:
-    return getattr(getattr(part, method), "__func__", None) is not getattr(Variant, method)
+    """An option that has the name of a hook does not count."""
+    member = getattr(part, method)
+    return callable(member) and getattr(member, "__func__", None) is not getattr(Variant, method)
 
 
 def _refuse_misspelt_methods(part: Variant) -> None:
@@ -272,33 +283,3 @@ def _refuse_misspelt_methods(part: Variant) -> None:
         near = difflib.get_close_matches(name, _METHODS, n=1, cutoff=0.8)
         if near and not name.startswith("_") and not _replaces(part, near[0]):
             raise UsageError(f"{type(part).__name__}.{name} is never called. Did you mean {near[0]!r}?")
-
-
-def options_of(kind: type[Variant]) -> dict[str, dataclasses.Field[Any]]:
-    """The options by name. If the user did not decorate the class, this turns it into a dataclass."""
-    for base in reversed(kind.__mro__):
-        if issubclass(base, Variant) and base is not Variant and "__dataclass_fields__" not in vars(base):
-            frozen = getattr(getattr(base, "__dataclass_params__", None), "frozen", False)
-            try:
-                dataclasses.dataclass(base, eq=False, kw_only=True, frozen=frozen)
-            except (TypeError, ValueError) as error:
-                raise UsageError(f"The options of {base.__name__} are broken: {error}") from error
-    fields: Any = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-    return {field.name: field for field in fields if field.init}
-
-
-def instantiate(kinds: list[type[Variant]], options: Mapping[str, Any]) -> list[Variant]:
-    """Make one instance of each class, and give each the options that it has a field for."""
-    known = [options_of(kind) for kind in kinds]
-    names = {name for fields in known for name in fields}
-    for name in options.keys() - names:
-        raise unknown("variant option", name, names)
-    parts = []
-    for kind, fields in zip(kinds, known, strict=True):
-        try:
-            parts.append(kind(**{name: value for name, value in options.items() if name in fields}))
-        except UsageError:
-            raise
-        except Exception as error:
-            raise UsageError(f"Cannot make the variant {kind.__name__}: {describe(error)}") from error
-    return parts

@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from ppo_lab import maths
+from ppo_lab.policy.distributions import from_sb3
 
 if TYPE_CHECKING:
     from stable_baselines3.common.policies import ActorCriticPolicy
+    from torch.distributions import Distribution
 
-    from ppo_lab.variant.batch import Batch, Rollout
+    from ppo_lab.variant.batch import Batch
     from ppo_lab.variant.phase import Phase, Update
+    from ppo_lab.variant.rollout import Rollout
 
 
 class Variant:
@@ -24,9 +27,15 @@ class Variant:
     `variant_kwargs`.
     """
 
+    if TYPE_CHECKING:
+        _lab_policy: ActorCriticPolicy  # `Heads` sets it on a variant that overrides one of its two hooks
+
     @cached_property
     def state(self) -> dict[str, Tensor]:
-        """Tensors that live on the training device and are saved with the model."""
+        """Tensors that live on the training device and are saved with the model.
+
+        Under torchrun the ranks average them, except for those whose key starts with "local/".
+        """
         return {}
 
     def setup(self, policy: ActorCriticPolicy) -> None:
@@ -36,16 +45,41 @@ class Variant:
         """Defaults for `policy_kwargs`."""
         return {}
 
+    def action_distribution(self, latent: Tensor) -> Distribution:
+        """From the actor's last hidden layer, (n, width), to a distribution over actions with batch shape (n,).
+
+        Acting, the update and `predict` all use it.
+        """
+        return from_sb3(self._lab_policy._get_action_dist_from_latent(latent).distribution)
+
+    def state_value(self, latent: Tensor) -> Tensor:
+        """From the critic's last hidden layer, (n, width), to (n,) values in the units of the returns."""
+        return self._lab_policy.value_net(latent).flatten()
+
+    def info_keys(self) -> tuple[str, ...]:
+        """The keys of each step's `info` to keep in `Rollout.infos`."""
+        return ()
+
+    def prepare_rollout(self, rollout: Rollout) -> Rollout:
+        """Return the rollout with other `rewards` or more `extras`. Time limits have not been bootstrapped yet."""
+        return rollout
+
     def surrogate(self, batch: Batch) -> Tensor:
         """The actor's objective per sample, to be maximised."""
         return maths.clipped_surrogate(batch.ratio, batch.advantage, batch.clip_range)
 
     def value_loss(self, batch: Batch) -> Tensor:
         """The critic's loss, per sample or as a mean. `vf_coef` scales it."""
-        return maths.value_error(batch.values, batch.old_values, batch.returns, batch.clip_range_vf)
+        values, clip_range = batch.values, batch.clip_range_vf
+        old_values = values if clip_range is None else batch.old_values  # a phase's own data need not have them
+        return maths.value_error(values, old_values, batch.returns, clip_range)
 
     def extra_loss(self, batch: Batch) -> Tensor | None:
         """One more term in the actor's phase, per sample or as a mean."""
+        return None
+
+    def extra_value_loss(self, batch: Batch) -> Tensor | None:
+        """One more term in the critic's phase, per sample or as a mean. `vf_coef` does not scale it."""
         return None
 
     def advantages(self, rollout: Rollout) -> tuple[Tensor, Tensor]:
@@ -55,6 +89,10 @@ class Variant:
         )
         return advantages, advantages + rollout.values
 
+    def adjust_advantages(self, rollout: Rollout, advantages: Tensor) -> Tensor:
+        """The (steps, n_envs) advantages that the actor trains on. The returns stay as they are."""
+        return advantages
+
     def phases(self, phases: list[Phase], update: Update) -> list[Phase]:
         """Return the phases of the coming update. `phases` starts as PPO's single one. Called before every update."""
         return phases
@@ -62,3 +100,6 @@ class Variant:
     def after_epoch(self, phase: Phase, stats: Mapping[str, float]) -> Phase | None:
         """React to an epoch's mean statistics. If a phase is returned, the remaining epochs run with it."""
         return None
+
+    def after_update(self, update: Update) -> None:
+        """React to a finished update, for example by resetting weights or by moving a multiplier."""

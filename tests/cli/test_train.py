@@ -160,9 +160,11 @@ def test_any_expression_is_read_or_refused(text):
 @pytest.mark.slow
 @pytest.mark.parametrize("script", sorted((ROOT / "variants").glob("[!_]*.py")), ids=lambda path: path.stem)
 def test_each_variant_runs_as_a_script_and_loads_by_name(here, monkeypatch, script):
-    monkeypatch.setattr(sys, "argv", [str(script), *QUICK.split(), "--name", "a"])
+    env = "benchmarks.workloads:CostlyPendulum-v0"  # it suits them all
+    monkeypatch.setattr(sys, "argv", [str(script), *QUICK.replace("CartPole-v1", env).split()])
     runpy.run_path(str(script), run_name="__main__")
-    model = ppo_lab.PPO.load("runs/CartPole-v1/a/seed-0/model.zip", ppo_lab.make_env("CartPole-v1"))
+    [file] = here.glob("runs/*/*/seed-0/model.zip")
+    model = ppo_lab.PPO.load(file, ppo_lab.make_env(env))
     assert model.learn(32).variant == script.stem
 
 

@@ -160,7 +160,7 @@ def test_a_released_file_whose_optimizer_lacks_the_layer_keeps_its_moments(name)
         for key, state in each.state.items()
         if key.grad is not None
     }
-    networks, [scale] = model.policy.mlp_extractor, model._lab_trainer.variant.parameters()
+    networks, [scale] = model.policy.mlp_extractor, model._lab_trainer.variant.owned.parameters()
     layers = (networks.policy_net[0], networks.value_net[0], networks.policy_net[1], networks.value_net[1])
     steps = [int(states[each]["step"]) for each in (scale, *(layer.weight for layer in layers))]
     assert steps == [3, 3, 3, *[5 if read_extras(path).options["keep"] else 1] * 2]

@@ -25,20 +25,21 @@ from ppo_lab.errors import Diverged, UsageError
 from ppo_lab.rollout.loop import StoppingRule
 from ppo_lab.runs.checkpoints import checkpoints_of, read_checkpoint
 from ppo_lab.update.updater import Updater
-from ppo_lab.variant.loading import builtin_folder
 from tests.cli.helpers import QUICK, lab
 from tests.files import DUAL_CLIP, config, curves, episodes, write
 from tests.helpers import ENGINES, ROOT, SMALL, Hooks, build, device_of, gap, weights
 from tests.processes import started, wait_for
 
-VARIANTS = sorted(path.stem for path in builtin_folder().glob("[!_]*.py"))
+# The other built-in variants are resumed in tests/variant/test_papers.py.
+VARIANTS = ["ppo", "ppo_adaptive_lr", "ppo_dual_clip", "ppo_kl_penalty", "ppo_split_optim", "spo"]
 FIXTURE = ROOT / "tests" / "fixtures" / "run-format-1"
 
 
 def on_tensors(env="CartPole-v1", made=None, engine="auto", **settings):
     env = ppo_lab.make_env(env, 3, backend="tensor", **{"normalize": True} | (made or {}))
     schedules = {"learning_rate": LinearSchedule(1e-3, 0, 1), "clip_range": LinearSchedule(0.2, 0, 1)}
-    return ppo_lab.PPO("MlpPolicy", env, engine=engine, device=device_of(engine), **SMALL | schedules | settings)
+    policy = "MultiInputPolicy" if isinstance(env.observation_space, gymnasium.spaces.Dict) else "MlpPolicy"
+    return ppo_lab.PPO(policy, env, engine=engine, device=device_of(engine), **SMALL | schedules | settings)
 
 
 def interrupt(model, folder, total, where="rollout", after=150, **keywords):

@@ -2,6 +2,7 @@ import io
 import json
 import pickle
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ import ppo_lab
 from ppo_lab.variant.loading import variant_files
 from tests import variants
 from tests.files import DUAL_CLIP, write
-from tests.helpers import CASES, ENGINES, build, gap, python
+from tests.helpers import CASES, ENGINES, build, gap, python, vec
+from tests.toys import Noise
+from tests.variant.test_papers import CHANGE_THE_ACTOR
 
 WITHOUT_US = """
 import glob, pickle, sys
@@ -41,7 +44,8 @@ class Mine(ppo_lab.Variant):
 
 @pytest.mark.slow
 def test_plain_sb3_loads_every_variant_and_space(here):
-    models = [build(variant=name) for name in variant_files()]
+    costly, names = partial(Noise, has_cost=True), variant_files().keys() - CHANGE_THE_ACTOR
+    models = [build(variant=name, wrap=lambda _: vec(costly)) for name in sorted(names)]
     models += [build(**settings, engine="rehearsal", max_mult=2) for settings in variants.ALL.values()]
     models += [build(case=case, variant="spo+ppo_split_optim") for case in CASES]
     models += [build(variant=write(here / "mine.py", OWN_EXTRACTOR))]

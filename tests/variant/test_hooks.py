@@ -6,7 +6,7 @@ import torch
 
 import ppo_lab
 from tests import variants
-from tests.helpers import ENGINES, GRAPHS, against_eager, build, gap
+from tests.helpers import ENGINES, GRAPHS, against_eager, build, gap, part_of
 
 ACTIONS = ["discrete", "box", "multi_discrete", "multi_binary"]
 
@@ -93,3 +93,14 @@ def test_a_loss_of_the_wrong_shape_is_refused():
 
     with pytest.raises(ValueError, match=r"surrogate.*\(16, 16\)"):
         build(variant=Square).learn(32)
+
+
+def test_two_entries_of_the_state_can_be_swapped():
+    class Swap(ppo_lab.Variant):
+        def setup(self, policy):
+            self.state.update(a=torch.tensor(1.0), b=torch.tensor(2.0))
+
+        def after_update(self, update):
+            self.state.update(a=self.state["b"], b=self.state["a"])
+
+    assert part_of(build(variant=Swap).learn(1)).state == {"a": 2, "b": 1}

@@ -22,6 +22,7 @@ Function = Callable[[], list[Tensor]]
 # The methods and attributes of variants, policies, layers and tensor environments that our captured functions use.
 _CAPTURED = (
     *("surrogate", "value_loss", "extra_loss", "state", "forward", "evaluate_actions", "predict_values"),
+    *("extra_value_loss", "phase_loss", "action_distribution", "state_value"),
     *("get_distribution", "initial_state", "observe", "transition", "max_episode_steps"),
 )
 

@@ -54,7 +54,7 @@ class GraphCache:
 
     def capturable(self, fn: Function, *owners: object, samples: Sequence[Tensor] = ()) -> Capturable:
         """Prepare a function for capture. It may run the code of the policy, and of these other owners."""
-        return Capturable(fn, (self.networks.policy, *owners), self._context, samples=samples)
+        return Capturable(fn, (*self.networks.code_owners, *owners), self._context, samples=samples)
 
     def capture(self, capturable: Capturable, pool: str) -> Graph:
         try:

@@ -21,9 +21,9 @@ from ppo_lab.engines.graphs.rehearsal import Rehearsal
 from ppo_lab.engines.graphs.update_step import GraphUpdateStep
 from ppo_lab.errors import UnsupportedError, on_made_up_data
 from ppo_lab.interfaces import ActOutput, Engine, EngineContext, PhaseInputs
+from ppo_lab.maths import GaeInputs
 from ppo_lab.policy.inspection import has_gradient_hook
 from ppo_lab.utils.trees import Tree, leaves, length, tree_map
-from ppo_lab.variant.batch import Rollout
 
 if TYPE_CHECKING:
     from ppo_lab.rollout.device_step import DeviceRolloutStep
@@ -56,9 +56,9 @@ class GraphEngine(Engine):
         context, networks, cache = self.context, self.networks, self._cache
         if stage == "update" and context.rollout_bytes > cache.backend.free_bytes() / 2:
             raise UnsupportedError(f"a rollout of {context.rollout_bytes / 2**30:.3g} GiB is too large for the device")
-        if stage == "update" and any(map(has_gradient_hook, context.variant.parameters())):
+        if stage == "update" and any(map(has_gradient_hook, context.variant.owned.parameters())):
             raise UnsupportedError("a parameter of the variant has a gradient hook")
-        with on_made_up_data(), context.variant.undone_afterwards(networks):
+        with on_made_up_data(), context.variant.owned.undone_afterwards(networks):
             networks.policy.set_training_mode(stage == "update")
             example = networks.example(context.n_envs)
             if stage == "update":
@@ -74,7 +74,7 @@ class GraphEngine(Engine):
     def check_rollout_step(self, device_step: DeviceRolloutStep) -> None:
         cache = self._cache
         if not any(isinstance(item, CapturedRolloutStep) for item in cache.items.values()):
-            with self.context.variant.undone_afterwards(self.networks):
+            with self.context.variant.owned.undone_afterwards(self.networks):
                 self.networks.policy.set_training_mode(False)
                 step = CapturedRolloutStep(cache, device_step, self.context.values_with_acting)
                 audit(step.capturable, cache.backend)
@@ -107,20 +107,21 @@ class GraphEngine(Engine):
         self._verify(key)
         return cache.get(key, lambda: CapturedValues(cache, observations, size))(observations)
 
-    def advantages(self, rollout: Rollout) -> Tensor:
+    def advantages(self, rollout: GaeInputs) -> Tensor:
         steps, n_envs = max(len(rollout.rewards), self.context.max_steps), rollout.rewards.shape[1]
         if rollout.rewards.is_cuda and steps * n_envs > _MAX_CAPTURED_ADVANTAGES:
-            return maths.gae(**vars(rollout))
+            return maths.gae(*rollout)
         return self._cache.get(("advantages", steps), lambda: CapturedAdvantages(self._cache, steps, n_envs))(rollout)
 
     def update_step(self, inputs: PhaseInputs) -> GraphUpdateStep:
         context, cache, phase = self.context, self._cache, inputs.phase
         trained = tuple(map(id, phase.parameters))
-        key = ("update", phase.name, phase.terms, trained, inputs.coefficients.clip_range_vf is None, cache.modes())
+        absent = (inputs.coefficients.clip_range_vf is None, phase.loss is None, phase.data is None)
+        key = ("update", phase.name, phase.terms, trained, absent, cache.modes())
         known = cache.items.get(key)
-        if known is not None and not known.fits(inputs):
+        if known is not None and not known.follow(inputs):
             cache.clear()
-        elif known is not None and (place := self._stale_line(known.graph_with_users_code(inputs))) is not None:
+        elif known is not None and (place := self._stale_line(known.graph_with_users_code())) is not None:
             self._recapture(place, MAX_RECAPTURES, "Keep it in the variant's state or in a buffer to spare that.")
         step = cache.get(key, lambda: GraphUpdateStep(inputs, cache, context.variant, context.micro_batch_size))
         step.start(inputs)

@@ -39,7 +39,7 @@ class CapturableUpdateStep(EagerUpdateStep):
         self, inputs: PhaseInputs, networks: ActorCritic, variant: CombinedVariant, micro_batch_size: int | None
     ) -> None:
         super().__init__(inputs, networks, variant, micro_batch_size)
-        self._custom = inputs.phase.terms & variant.custom_terms
+        self._custom = variant.custom_terms_of(inputs.phase)
         self._standard = inputs.phase.terms - variant.custom_terms
         # These are computed and converted to float32 on the host, which saves the graph some operators.
         self._floats = torch.zeros(7, dtype=torch.float32, device=networks.device)
@@ -70,7 +70,7 @@ class CapturableUpdateStep(EagerUpdateStep):
 
     def _accumulate(self, indices: Tensor, advantage: Tensor, share: float) -> dict[int, Tensor]:
         batch, per_sample = self._batch(indices, advantage), share / len(indices)
-        custom = self._variant.losses(batch, self._custom)
+        custom = self._variant.losses(batch, self._custom, self.given.phase_loss)
         loss = weighted_sum(custom, batch) if custom else None
         by_sample: dict[int, Tensor] = {}
         with torch.no_grad():

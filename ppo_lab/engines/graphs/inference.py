@@ -18,9 +18,9 @@ from ppo_lab.engines.graphs.graph import Graph
 from ppo_lab.errors import NanOutputs
 from ppo_lab.fields import Field, step_fields
 from ppo_lab.interfaces import ActOutput
+from ppo_lab.maths import GaeInputs
 from ppo_lab.utils.memory import upload
 from ppo_lab.utils.trees import Tree, leaves, length, tree_map
-from ppo_lab.variant.batch import Rollout
 
 if TYPE_CHECKING:
     from ppo_lab.rollout.device_step import DeviceRolloutStep
@@ -125,7 +125,7 @@ class CapturedAdvantages(_CapturedFunction):
         self._inputs = torch.zeros((4, max_steps, n_envs), dtype=torch.float32, device=cache.backend.device)
         self._discounts = self._inputs.new_zeros(2)
 
-    def __call__(self, rollout: Rollout) -> Tensor:
+    def __call__(self, rollout: GaeInputs) -> Tensor:
         steps, device = len(rollout.rewards), self._inputs.device
         parts = (rollout.rewards, rollout.values, rollout.next_values, rollout.dones)
         self._inputs[:, :steps] = upload(torch.stack([part.float() for part in parts]), device)

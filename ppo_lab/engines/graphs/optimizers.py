@@ -55,7 +55,7 @@ class FusedOptimizer:
         self._original = optimizer
         self._rates = torch.zeros(len(optimizer.param_groups), dtype=torch.float32, device=device)
         self._followed: list[float] = []
-        groups = []
+        groups: list[dict[str, Any]] = []
         for group, rate in zip(optimizer.param_groups, self._rates, strict=True):
             parameters = [parameter for parameter in group["params"] if parameter in stepped]
             groups.append(
@@ -70,6 +70,22 @@ class FusedOptimizer:
         fused.state = optimizer.state
         vars(fused)["_warned_capturable_if_run_uncaptured"] = True  # the warm-up runs it outside a capture
         self.step = fused.step
+        states = {each: optimizer.state.get(each, {}) for group in groups for each in group["params"]}
+        self._captured_state = {
+            parameter: {name: value for name, value in state.items() if isinstance(value, Tensor)}
+            for parameter, state in states.items()
+            if state
+        }
+
+    def follow_state(self) -> None:
+        """If the user has cleared or replaced a parameter's state, put the new one at the addresses of the old."""
+        for parameter, captured in self._captured_state.items():
+            state = self._original.state[parameter]
+            if not state:
+                state.update({name: tensor.zero_() for name, tensor in captured.items()})
+            for name, tensor in captured.items():
+                if (new := state.get(name)) is not tensor and isinstance(new, Tensor) and new.shape == tensor.shape:
+                    state[name] = tensor.copy_(new)
 
     def follow_rates(self) -> None:
         rates = [float(group["lr"]) for group in self._original.param_groups]

@@ -6,6 +6,7 @@ They are two so that the loop can check `target_kl`, and average the gradient ov
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from inspect import isfunction
 from typing import Any
 
 import numpy as np
@@ -21,14 +22,18 @@ from ppo_lab.engines.graphs.graph import Graph
 from ppo_lab.engines.optimizer_state import require_cleared_gradients
 from ppo_lab.fields import cycled
 from ppo_lab.interfaces import PhaseInputs
+from ppo_lab.utils.attributes import same_value
 from ppo_lab.utils.trees import leaves
 from ppo_lab.variant.combined import CombinedVariant
+
+# A batch size that keeps changing must not fill the device with graphs.
+_MAX_SIZES = 8
 
 
 class GraphUpdateStep:
     """The `UpdateStep` of one phase, with graphs for each size of minibatch.
 
-    It is reused for as long as `fits` holds.
+    It is reused for as long as `follow` says that they fit.
     """
 
     def __init__(
@@ -40,8 +45,9 @@ class GraphUpdateStep:
         self._micro_batch_size = micro_batch_size
         self._eager = CapturableUpdateStep(inputs, cache.networks, variant, micro_batch_size)
         self._steps: dict[int, _MinibatchGraphs] = {}
-        self._key: list[Any] = []
-        if variant.custom_terms:
+        self._key = _cache_key(inputs)
+        self._runs_users_code = bool(variant.custom_terms_of(inputs.phase)) or cache.networks.runs_users_code
+        if variant.custom_terms_of(inputs.phase):
             _ = cache.networks.old_weights  # made outside of any capture
         self.names = self._eager.names
 
@@ -49,21 +55,32 @@ class GraphUpdateStep:
         """Look for hazards without capturing."""
         audit(self._capturable_gradient(self._eager.order(self._eager.inputs.samples.indices)), self._cache.backend)
 
-    def fits(self, inputs: PhaseInputs) -> bool:
-        """Whether these inputs have the addresses and the optimizer settings that were captured."""
-        return _cache_key(inputs) == self._key
+    def follow(self, inputs: PhaseInputs) -> bool:
+        """Take over the next update's loss function, and any new state of the optimizers.
 
-    def graph_with_users_code(self, inputs: PhaseInputs) -> Graph | None:
+        Returns whether the graphs still fit: whether the inputs have the addresses and settings that were captured.
+        """
+        if not _same_function(self._eager.given.phase_loss, inputs.phase.loss):
+            self._eager.given.phase_loss = inputs.phase.loss
+        if (key := _cache_key(inputs)) != self._key:
+            for step in self._steps.values():
+                step.follow_state()
+            key = _cache_key(inputs)
+        return key == self._key and len(self._steps) <= _MAX_SIZES
+
+    def graph_with_users_code(self) -> Graph | None:
         """A gradient graph of this phase, or None if no layer or loss term in it is the user's."""
-        if not inputs.phase.terms & self._variant.custom_terms and not self._cache.networks.runs_users_code:
-            return None
-        return next(iter(self._steps.values())).gradient
+        return next((step.gradient for step in self._steps.values() if self._runs_users_code), None)
 
     def start(self, inputs: PhaseInputs) -> None:
         """Copy in this update's coefficients and rates, and capture any size of minibatch that is new."""
         self._eager.follow(inputs)
         size, total = inputs.samples.minibatches(inputs.phase.batch_size)
-        for needed in dict.fromkeys((size, total % size or size)):
+        sizes = [size, total % size or size]
+        if inputs.phase.data is not None:  # its length may differ in each update, so a short minibatch is not captured
+            sizes = [size] if size == inputs.phase.batch_size else []
+        self._captured_sizes = set(sizes)
+        for needed in dict.fromkeys(sizes):
             if needed not in self._steps:
                 indices = self._eager.order(cycled(inputs.samples.indices, needed)).clone()
                 with torch.enable_grad():
@@ -78,6 +95,10 @@ class GraphUpdateStep:
         return np.asarray(indices) if self._cache.backend.uses_arrays else self._eager.order(indices)
 
     def gradient(self, indices: Any) -> Any:
+        if len(indices) not in self._captured_sizes:
+            self._bound = None
+            stats = self._eager.gradient(self._eager.order(indices))
+            return stats.numpy() if self._cache.backend.uses_arrays else stats
         step = self._steps[len(indices)]
         if step is not self._bound:
             self._bound = step
@@ -90,8 +111,7 @@ class GraphUpdateStep:
         return self._eager.grads()
 
     def apply(self) -> None:
-        assert self._bound is not None
-        self._bound.apply()
+        (self._bound or self._eager).apply()
 
     def finish(self) -> None:
         """Each step has already written to the tensors themselves."""
@@ -100,12 +120,14 @@ class GraphUpdateStep:
         def gradient() -> list[Tensor]:
             return [self._eager.gradient(indices), *self._eager.grads()]
 
-        owners, first_piece = (*self._variant.parts, *self._variant.modules()), indices[: self._micro_batch_size]
-        capturable = self._cache.capturable(gradient, *owners, samples=[first_piece])
+        owners = (*self._variant.parts, *self._variant.owned.modules(), self._eager.given)
+        capturable = self._cache.capturable(gradient, *owners, samples=[indices[: self._micro_batch_size]])
 
         def context() -> AbstractContextManager[Any]:
             if self._cache.backend.device.type == "cuda":
-                _renew_gradient_accumulators([*self._cache.networks.policy.parameters(), *self._variant.parameters()])
+                _renew_gradient_accumulators(
+                    [*self._cache.networks.policy.parameters(), *self._variant.owned.parameters()]
+                )
             return capturable.context()
 
         return replace(capturable, context=context)
@@ -122,7 +144,6 @@ class _MinibatchGraphs:
         inputs: PhaseInputs,
         cache: GraphCache,
     ) -> None:
-
         self.gradient = cache.capture(capturable, "update")  # this leaves gradients for capturing `apply`
         stats = self.gradient.outputs[0]
         self.indices, self.stats = (each.numpy() if cache.backend.uses_arrays else each for each in (indices, stats))
@@ -147,6 +168,10 @@ class _MinibatchGraphs:
     def follow_rates(self) -> None:
         for fused in self._fused:
             fused.follow_rates()
+
+    def follow_state(self) -> None:
+        for fused in self._fused:
+            fused.follow_state()
 
     def bind_grads(self) -> None:
         """Point each parameter's `grad` at the tensor that this gradient graph writes."""
@@ -182,5 +207,17 @@ def _cache_key(inputs: PhaseInputs) -> list[Any]:
         list(map(Tensor.data_ptr, (*stored, *inputs.phase.parameters))),
         [parameter.requires_grad for parameter in inputs.phase.parameters],
         list(map(id, inputs.phase.clip_apart)),
+        [*inputs.samples.fields, inputs.samples.missing],
         [optimizers.cache_key(optimizer) for optimizer in inputs.optimizers],
     ]
+
+
+def _same_function(one: Any, other: Any) -> bool:
+    """Whether two functions do the same. A `lambda` in `phases` is a new object in each update."""
+    if not (isfunction(one) and isfunction(other)) or one.__code__ is not other.__code__:
+        return bool(one == other)
+    held = [
+        [*(cell.cell_contents for cell in each.__closure__ or ()), *(each.__defaults__ or ()), each.__kwdefaults__]
+        for each in (one, other)
+    ]
+    return all(map(same_value, *held))

@@ -20,8 +20,8 @@ from ppo_lab.engines.optimizer_state import require_cleared_gradients
 from ppo_lab.errors import UnsupportedError, on_made_up_data
 from ppo_lab.fields import step_fields
 from ppo_lab.interfaces import ActOutput, Engine, EngineContext, PhaseInputs
+from ppo_lab.maths import GaeInputs
 from ppo_lab.utils.trees import Tree, tree_map
-from ppo_lab.variant.batch import Rollout
 
 if TYPE_CHECKING:
     from ppo_lab.rollout.device_step import DeviceRolloutStep
@@ -81,7 +81,7 @@ class KernelEngine(Engine):
             values[block] = self._critic.forward(features[block])[:, 0]
         return torch.from_numpy(values)
 
-    def advantages(self, rollout: Rollout) -> Tensor:
+    def advantages(self, rollout: GaeInputs) -> Tensor:
         return losses.advantages_of(rollout)
 
     def update_step(self, inputs: PhaseInputs) -> KernelUpdateStep:
@@ -89,7 +89,7 @@ class KernelEngine(Engine):
         phase = inputs.phase
         trained = [id(p) for p in phase.parameters if p.requires_grad]
         size = inputs.samples.minibatches(phase.batch_size)[0]
-        key = (phase.terms, size, trained, list(map(id, phase.clip_apart)))
+        key = (phase.terms, phase.loss is None, size, trained, list(map(id, phase.clip_apart)))
         known, step = self._update_steps.get(phase.name, (None, None))
         if step is None or known != key:
             parts = PolicyParts(*self._layers, self._head, self._encode, self._threads)
@@ -101,8 +101,8 @@ class KernelEngine(Engine):
     def _try_extra_loss(self, step: KernelUpdateStep, inputs: PhaseInputs) -> None:
         """Run a variant's extra loss once, and refuse it if it needs more than the networks' outputs."""
         variant = self.context.variant
-        if "extra" in inputs.phase.terms & variant.custom_terms:
-            with on_made_up_data(), variant.undone_afterwards(self.networks):
+        if "extra" in variant.custom_terms_of(inputs.phase):
+            with on_made_up_data(), variant.owned.undone_afterwards(self.networks):
                 step.gradient(inputs.samples.indices)
             if step.reached_networks:
                 raise UnsupportedError(f"the extra loss of {variant.name} needs the networks themselves")

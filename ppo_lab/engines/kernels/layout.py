@@ -30,6 +30,8 @@ def read_layers(networks: ActorCritic) -> tuple[list[Layer], list[Layer]]:
     policy = networks.policy
     if networks.custom_reason:
         raise UnsupportedError(networks.custom_reason)
+    if networks.heads.owners:
+        raise UnsupportedError(f"the CPU kernels cannot run a variant's {' and '.join(networks.heads.owners)}")
     if networks.device.type != "cpu":
         raise UnsupportedError(f"the policy is on {networks.device}")
     if networks.bf16:

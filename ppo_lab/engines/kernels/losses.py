@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ppo_lab.engines.kernels.jit import kernel
 from ppo_lab.interfaces import CLIP_FRACTION, ENTROPY_LOSS, KL, LOSS, POLICY_LOSS, VALUE_LOSS
-from ppo_lab.variant.batch import Rollout
+from ppo_lab.maths import GaeInputs
 
 # The fields that these losses read, in the order in which `gather` returns them.
 STORED = ("log_probs", "values", "advantages", "returns")
@@ -134,7 +134,7 @@ def gae(
     return advantages[:steps]
 
 
-def advantages_of(rollout: Rollout) -> Tensor:
+def advantages_of(rollout: GaeInputs) -> Tensor:
     floats = (part.float().contiguous().numpy() for part in (rollout.rewards, rollout.values, rollout.next_values))
     dones = rollout.dones.contiguous().numpy()
     return torch.from_numpy(gae(*floats, dones, float(rollout.gamma), float(rollout.gae_lambda)))

@@ -59,7 +59,7 @@ class KernelUpdateStep:
         self.parts = parts
         self.networks = networks
         self._variant = variant
-        self._custom = inputs.phase.terms & variant.custom_terms
+        self._custom = variant.custom_terms_of(inputs.phase)
         self._compiled = inputs.phase.terms - variant.custom_terms
         self._has_actor_terms = bool(inputs.phase.terms & ACTOR_TERMS)
         # A variant's loss may couple its samples, so it sees the minibatch whole.
@@ -93,7 +93,7 @@ class KernelUpdateStep:
 
     def start(self, inputs: PhaseInputs) -> None:
         """Begin a phase with new inputs. They must have the terms, the size and the parameters of the first."""
-        self._inputs = inputs
+        self._inputs, self.samples = inputs, inputs.samples
         self.fields = {name: tree_map(Tensor.numpy, field) for name, field in inputs.samples.fields.items()}
         self._stored = [self.fields[name] for name in losses.STORED]
         self._bound_to: set[Any] | None = None
@@ -119,7 +119,7 @@ class KernelUpdateStep:
             self._flat[0] += self._flat[shard]
         if not self._custom:
             return stats
-        self._variant.keep_state_addresses()
+        self._variant.owned.keep_state_addresses()
         return np.append(stats, [self._logged.get(index, np.nan) for index in range(len(STATS), len(self.names))])
 
     def grads(self) -> list[Tensor]:
@@ -193,7 +193,7 @@ class KernelUpdateStep:
         Returns their gradient with respect to each output of the networks that they read.
         """
         batch = Batch(block, self._coefficients)
-        terms = self._variant.losses(batch, self._custom)
+        terms = self._variant.losses(batch, self._custom, self._inputs.phase.loss)
         loss = weighted_sum(terms, batch)
         stats[LOSS] += share * loss.item()
         for term in terms.keys() & STAT_OF_TERM:
@@ -248,6 +248,7 @@ class _Block:
 
     def __init__(self, step: KernelUpdateStep, indices: np.ndarray, table: np.ndarray, first: int) -> None:
         self._step = step
+        self.samples = step.samples
         self.table = table
         self.first = first
         self._indices = indices
@@ -255,6 +256,7 @@ class _Block:
         self._actions = step.fields["actions"].take(indices, axis=0)
         self.features = step.parts.encode(self._observations)
         self.leaves: dict[str, Tensor] = {}
+        self._latents: dict[str, Tensor] = {}
         self._scores: np.ndarray | None = None
         self.shards = min(step.shards, shards_for(len(indices)))
         self._done: tuple[MlpBuffers, ...] = step.needed
@@ -291,6 +293,14 @@ class _Block:
 
     def critic(self) -> Tensor:
         return self._leaf("values", self.values()[:, 0])
+
+    def latent(self, of: str) -> Tensor:
+        """The kernels cannot start a backward pass at a hidden layer, so torch runs the network a second time."""
+        self._step.reached_networks = True
+        if of not in self._latents:
+            with torch.enable_grad():
+                self._latents[of] = self._step.networks.latent(self.stored("observations"), of)
+        return self._latents[of]
 
     def distribution(self, old: bool) -> Distribution:
         step = self._step

@@ -29,8 +29,11 @@ class TensorEnv(ABC):
         """(n, ...) observations, or a dict of them."""
 
     @abstractmethod
-    def transition(self, state: State, action: Tensor, generator: torch.Generator) -> tuple[State, Tensor, Tensor]:
+    def transition(
+        self, state: State, action: Tensor, generator: torch.Generator
+    ) -> tuple[State, Tensor, Tensor] | tuple[State, Tensor, Tensor, dict[str, Tensor]]:
         """The next state, (n,) rewards, and (n,) booleans for termination. Time limits are applied elsewhere.
 
-        Discrete actions are int64. Box actions are float32, within their bounds.
+        Discrete actions are int64. Box actions are float32, within their bounds. A fourth value may follow: the step's
+        `info`, as a dict of (n, ...) tensors.
         """

@@ -26,6 +26,7 @@ class Transition(NamedTuple):
     episode_returns: Tensor
     """The raw return of each episode so far. Like its length, it is final where `dones` is set."""
     episode_lengths: Tensor
+    infos: dict[str, Tensor]
 
 
 class BatchedEnv:
@@ -36,7 +37,7 @@ class BatchedEnv:
     """
 
     def __init__(self, env: TensorEnv, n: int, device: torch.device, reset_pool: Any) -> None:
-        check_env(env, n, device)
+        self.example_info = check_env(env, n, device)
         self.env, self.n, self.device = env, n, device
         self.generator = torch.Generator(device)
         self.generator.seed()
@@ -57,7 +58,8 @@ class BatchedEnv:
     def step(self, actions: Tensor, active: Tensor | None = None) -> Transition:
         """Step the `active` replicas, or all. Each computes both a step and a reset, and keeps the one that applies."""
         env, limit = self.env, self.env.max_episode_steps
-        state, rewards, terminated = env.transition(self.state, actions, self.generator)
+        state, rewards, terminated, *info = env.transition(self.state, actions, self.generator)
+        infos = tree_map(torch.clone, dict(*info))
         rewards = rewards.to(torch.float32, copy=True)  # it may be a view of the state, which is overwritten
         if active is not None:
             state, rewards, terminated = (
@@ -65,6 +67,7 @@ class BatchedEnv:
                 rewards.where(active, 0.0),
                 terminated & active,
             )
+            infos = select(active, infos, tree_map(torch.zeros_like, infos))
         lengths, returns = self.steps + (1 if active is None else active), self.returns + rewards
         dones = terminated.clone() if limit is None else terminated | (lengths >= limit)
         dones = dones if active is None else dones & active
@@ -73,7 +76,7 @@ class BatchedEnv:
         running = ~dones
         torch.mul(lengths, running, out=self.steps)
         self.returns.copy_(returns.where(running, 0.0))
-        return Transition(self.observations, rewards, dones, truncated, final, returns, lengths)
+        return Transition(self.observations, rewards, dones, truncated, final, returns, lengths, infos)
 
     def _fresh(self) -> State:
         fresh = self.env.initial_state(self.n, self.generator)
@@ -92,6 +95,9 @@ def _own(tensor: Tensor) -> Tensor:
 def infos_of(step: Transition, seconds: float) -> list[dict[str, Any]]:
     """The list of infos that an SB3 `VecEnv` would return for this step."""
     infos: list[dict[str, Any]] = [{"TimeLimit.truncated": cut} for cut in step.truncated.tolist()]
+    for key, values in to_numpy(step.infos).items():
+        for info, value in zip(infos, values.tolist() if values.ndim == 1 else values, strict=True):
+            info[key] = value
     ended = step.dones.nonzero().flatten()
     finals = to_numpy(take(step.final_observations, ended))
     episodes = zip(

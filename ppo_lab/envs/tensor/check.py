@@ -22,19 +22,23 @@ class _Fault(Exception):
     """A mistake in the environment. `check_env` adds the class's name to the message."""
 
 
-def check_env(env: TensorEnv, n: int, device: torch.device) -> None:
-    """Try the first step of an episode, with a generator of its own, and raise `UsageError` for any mistake."""
+def check_env(env: TensorEnv, n: int, device: torch.device) -> dict[str, Tensor]:
+    """Try the first step of an episode, with a generator of its own, and raise `UsageError` for any mistake.
+
+    Returns that step's `info`.
+    """
     if not isinstance(env, TensorEnv):
         raise UsageError(f"Expected an instance of ppo_lab.envs.TensorEnv, not {env!r}.")
     generators = RngState(device, owners=[env])
     try:
         _check_attributes(env)
-        _check_methods(env, n, device)
+        info = _check_methods(env, n, device)
         if generators.advanced():
             warnings.warn(
                 f"{type(env).__name__} draws random numbers without `generator`, so its seed has no effect.",
                 stacklevel=4,
             )
+        return info
     except _Fault as fault:
         raise UsageError(f"{type(env).__name__}: {fault}.") from fault.__cause__
     finally:
@@ -59,7 +63,7 @@ def _check_attributes(env: TensorEnv) -> None:
         require("max_episode_steps", env.max_episode_steps, COUNT)
 
 
-def _check_methods(env: TensorEnv, n: int, device: torch.device) -> None:
+def _check_methods(env: TensorEnv, n: int, device: torch.device) -> dict[str, Tensor]:
     generator = torch.Generator(device).manual_seed(0)
     state = _call("initial_state", env.initial_state, {}, n, generator)
     for name, leaf in _named("the state from initial_state", state).items():
@@ -67,8 +71,8 @@ def _check_methods(env: TensorEnv, n: int, device: torch.device) -> None:
     _check_observation(env, state, n, device)
     action = _some_actions(env.action_space, n).to(device)
     result = _call("transition", env.transition, {"state": state, "action": action}, state, action, generator)
-    if not isinstance(result, tuple) or len(result) != 3:
-        raise _Fault("transition must return (state, reward, terminated)")
+    if not isinstance(result, tuple) or len(result) not in (3, 4):
+        raise _Fault("transition must return (state, reward, terminated), and may add an info")
     before, after = _named("the state", state), _named("the state", result[0])
     if before.keys() != after.keys():
         raise _Fault(f"transition returned {', '.join(after)}, where initial_state gave {', '.join(before)}")
@@ -77,6 +81,12 @@ def _check_methods(env: TensorEnv, n: int, device: torch.device) -> None:
     _check_tensor("the reward", result[1], (n,), device, "floating")
     _check_tensor("terminated", result[2], (n,), device, "torch.bool")
     _check_observation(env, result[0], n, device)
+    info = result[3] if len(result) == 4 else {}
+    if not isinstance(info, dict):
+        raise _Fault(f"the fourth value from transition must be a dict of tensors, not {type(info).__name__}")
+    for name, leaf in _named("the info", info).items():
+        _check_tensor(name, leaf, (n, *getattr(leaf, "shape", ())[1:]), device)
+    return {key: leaf.detach() for key, leaf in info.items()}
 
 
 def _check_observation(env: TensorEnv, state: State, n: int, device: torch.device) -> None:
@@ -119,7 +129,7 @@ def _check_tensor(
     if value.device.type != device.type:
         raise _Fault(f"{name} is on {value.device}, and must be on generator.device, which is {device}")
     bad = value.isnan() if name.startswith("the observation") else ~value.isfinite()  # a network may clamp an infinity
-    if not name.startswith("the state") and bad.any():
+    if not name.startswith(("the state", "the info")) and bad.any():
         raise _Fault(f"{name} holds NaN or infinity")
 
 

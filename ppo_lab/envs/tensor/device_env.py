@@ -23,6 +23,7 @@ class DeviceEnv:
         self._vec_env = env
         self._batched = batched = _batched_of(env)
         self.tensor_env, self.device, self.generator = batched.env, batched.device, batched.generator
+        self.example_info = batched.example_info
         self.runs_users_code = type(batched.env) not in BUILT_IN.values()
         self._normalizer = DeviceNormalizer(env, self.device) if isinstance(env, VecNormalize) else None
 

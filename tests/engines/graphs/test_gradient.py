@@ -16,7 +16,7 @@ from ppo_lab.engines.graphs.rehearsal import Rehearsal
 from ppo_lab.policy.distributions import categorical
 from ppo_lab.variant.batch import Coefficients
 from tests import variants
-from tests.helpers import build, updater_of
+from tests.helpers import build, first_phase, updater_of
 
 MODELS = {}
 
@@ -49,7 +49,7 @@ def test_the_written_out_gradient_equals_autograds(case, variant, terms, coeffic
     networks = model._lab_trainer.engines.networks
     updater = updater_of(model, None)
     samples = model.rollout_buffer.flatten(upload=False)
-    job = updater.inputs(replace(updater.phases(lambda: samples)[0], terms=terms), samples)
+    job = updater.inputs(replace(first_phase(updater, samples), terms=terms), samples)
     parts = replace(job, coefficients=coefficients), networks, model._lab_trainer.variant, micro_batch_size
     plain, short, indices = EagerUpdateStep(*parts), CapturableUpdateStep(*parts), torch.arange(size)
     expected = plain.gradient(indices), plain.grads()

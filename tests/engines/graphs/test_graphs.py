@@ -18,7 +18,7 @@ from ppo_lab.policy.actor_critic import ActorCritic
 from ppo_lab.rollout.device_storage import DeviceStorage
 from ppo_lab.update.updater import make_trial_inputs
 from tests import variants
-from tests.helpers import GRAPHS, Hooks, against_eager, build, device_of, gap, updater_of, weights
+from tests.helpers import GRAPHS, Hooks, against_eager, build, device_of, first_phase, gap, updater_of, weights
 from tests.layers import Layer, extractor, numpy_random, python_random
 
 pytestmark = pytest.mark.slow
@@ -95,7 +95,7 @@ def test_capturing_leaves_no_trace(engine):
     engines._choose(model)
     updater = updater_of(model, None)
     samples = model.rollout_buffer.flatten()
-    engines.update_step(updater.inputs(updater.phases(lambda: samples)[0], samples))
+    engines.update_step(updater.inputs(first_phase(updater, samples), samples))
     torch.testing.assert_close(state(model), before, rtol=0, atol=0)
     assert torch.distributions.Distribution._validate_args
 
@@ -294,7 +294,7 @@ def test_no_captured_function_mixes_devices(case, monkeypatch):
     """On `meta`, as on a GPU, a tensor left on the host stands out."""
     model, meta = build(case=case, engine="eager", variant=variants.Auxiliary), torch.device("meta")
     model.policy.to(meta)
-    model._lab_trainer.variant._slots = [{}]
+    model._lab_trainer.variant.owned._slots = [{}]
     model._lab_trainer.variant.setup(model.policy)
     networks = ActorCritic(model.policy)
     model.clip_range_vf = 0.2

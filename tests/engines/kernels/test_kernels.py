@@ -18,7 +18,7 @@ from torch import nn
 import ppo_lab
 from ppo_lab.engines.eager import EagerEngine
 from ppo_lab.engines.kernels import dense, jit
-from tests.helpers import MLP_CASES, ROOT, Hooks, against_eager, build, gap, python, updater_of, weights
+from tests.helpers import MLP_CASES, ROOT, Hooks, against_eager, build, first_phase, gap, python, updater_of, weights
 
 WIDTHS = st.lists(st.integers(1, 70), max_size=3)
 
@@ -47,7 +47,7 @@ def test_gradients_equal_autograds(case, actor, critic, activation, size, clip_r
     engines = model._lab_trainer.engines
     updater, samples = updater_of(model, clip_range_vf), model.rollout_buffer.flatten(upload=False)
     job = updater.inputs(
-        replace(updater.phases(lambda: samples)[0], batch_size=size),
+        replace(first_phase(updater, samples), batch_size=size),
         replace(samples, capacity=size, ragged=True),
     )
     indices, found = np.random.randint(32, size=size), []

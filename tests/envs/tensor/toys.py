@@ -43,3 +43,8 @@ class Walk(TensorEnv):
     def transition(self, state, action, generator):
         place = state["place"] + action + torch.rand(action.shape, generator=generator, device=generator.device)
         return state | {"place": place}, -(place - state["goal"]).norm(dim=1), place[:, 0] > 2
+
+
+class CostlyWalk(Walk):
+    def transition(self, state, action, generator):
+        return *super().transition(state, action, generator), {"cost": action.abs().sum(1), "place": state["place"]}

@@ -138,8 +138,14 @@ class Program:
         run = partial(call.op, *args, **kwargs)
         results = [(index, self._tensor(spec)) for index, spec in call.results.items()]
 
+        # Some kernels keep a workspace only while gradients are on. Setting that mode would double a small call's time.
+        follows_mode = torch.Tag.pointwise not in call.op.tags
+
         def run_and_copy() -> None:
-            with torch.set_grad_enabled(call.grad_enabled):  # some kernels keep a workspace only then
+            if follows_mode and call.grad_enabled != torch.is_grad_enabled():
+                with torch.set_grad_enabled(call.grad_enabled):
+                    output = run()
+            else:
                 output = run()
             fresh = [output] if type(output) is Tensor else tensors_in(output)
             for index, result in results:

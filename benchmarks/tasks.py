@@ -1,0 +1,51 @@
+"""Two small tasks that suit particular variants: one with a sparse reward, and one with a cost."""
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from ppo_lab.envs import TensorEnv
+
+
+class Chain(TensorEnv):
+    """A row of 40 cells. Only the far end pays, and in each cell another one of the three actions leads towards it.
+
+    The other two lead back, so a random policy gets there in fewer than one episode in a billion.
+    """
+
+    length, max_episode_steps = 40, 60
+    observation_space = spaces.Discrete(length)
+    action_space = spaces.Discrete(3)
+
+    def initial_state(self, n: int, generator: torch.Generator) -> Tensor:
+        return torch.zeros(n, dtype=torch.int64, device=generator.device)
+
+    def observe(self, state: Tensor) -> Tensor:
+        return state
+
+    def transition(self, state: Tensor, action: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
+        cell = (state + 2 * (action == state % 3) - 1).clamp(min=0)
+        arrived = cell == self.length - 1
+        return cell, arrived.float(), arrived
+
+
+class Speeding(TensorEnv):
+    """The action sets a speed from 0 to 1. The reward is the speed times a random grip, and the cost is its square."""
+
+    max_episode_steps = 32
+    observation_space = spaces.Box(0, 1, (1,), np.float32)
+    action_space = spaces.Box(-1, 1, (1,), np.float32)
+
+    def initial_state(self, n: int, generator: torch.Generator) -> Tensor:
+        return torch.rand(n, 1, generator=generator, device=generator.device)
+
+    def observe(self, state: Tensor) -> Tensor:
+        return state
+
+    def transition(
+        self, state: Tensor, action: Tensor, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
+        speed = (action[:, 0] + 1) / 2
+        never = torch.zeros_like(speed, dtype=torch.bool)
+        return self.initial_state(len(state), generator), speed * state[:, 0], never, {"cost": speed.square()}

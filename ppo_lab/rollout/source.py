@@ -1,0 +1,150 @@
+"""Makes the `Rollout` that a variant's hooks read, from the buffer."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ppo_lab.errors import UsageError
+from ppo_lab.maths import GaeInputs
+from ppo_lab.policy.actor_critic import ActorCritic
+from ppo_lab.rollout.values import in_chunks
+from ppo_lab.settings.rules import as_number
+from ppo_lab.utils.trees import Tree, tree_map
+from ppo_lab.variant.rollout import NamedTensors, Rollout
+
+if TYPE_CHECKING:
+    from ppo_lab.rollout.buffer import Buffer
+
+_FROM_BUFFER = (
+    *("observations", "next_observations", "actions", "log_probs", "terminated", "truncated", "stepped", "valid"),
+    *("bootstrap", "infos", "advantages", "returns"),
+)
+
+
+def gae_inputs(buffer: Buffer) -> GaeInputs:
+    """They are on the buffer's own device, and may be views of its fields."""
+    details, values = buffer.details, torch.as_tensor(buffer.values)
+    if details.last_values is None:
+        raise UsageError("The variant reads the rollout, whose advantages have not been computed.")
+    next_values = torch.cat([values[1:], details.last_values.detach().to(values.device).reshape(1, -1)])
+    last = torch.as_tensor(details.last_dones, device=values.device).reshape(1, -1)
+    dones = torch.cat([torch.as_tensor(buffer.episode_starts[1:]) != 0, last != 0])
+    rewards = torch.as_tensor(buffer.rewards, dtype=torch.float32)
+    return GaeInputs(rewards, values, next_values, dones, as_number(buffer.gamma), as_number(buffer.gae_lambda))
+
+
+def rollout_of(buffer: Buffer, networks: ActorCritic, **known: Tensor | None) -> Rollout:
+    """`known` are fields that differ from the buffer's. One that is None does not exist yet."""
+    inputs = gae_inputs(buffer)
+    rewards, values, next_values, dones = (each.to(networks.device, copy=True) for each in inputs[:4])
+    source = BufferSource(buffer, networks, dones.clone(), known)
+    extras = NamedTensors("extra", buffer.details.extras)
+    return Rollout(rewards, values, next_values, dones, inputs.gamma, inputs.gae_lambda, extras, source)
+
+
+class BufferSource:
+    """The `RolloutSource` that copies each field from the buffer when it is first read.
+
+    If a variant still holds the rollout when the buffer is about to be overwritten, `detach` copies the rest.
+    """
+
+    def __init__(self, buffer: Buffer, networks: ActorCritic, dones: Tensor, known: dict[str, Any]) -> None:
+        self._buffer, self._networks, self._dones = buffer, networks, dones
+        self._fields = known
+        self._cuts = buffer.details.joined_bootstraps(networks.device)
+        buffer.details.readers.add(self)
+
+    def read(self, name: str) -> Any:
+        if (field := self._made(name)) is None and name == "next_observations":
+            raise UsageError("Final observations were not kept for this variant. Give it a prepare_rollout hook.")
+        if field is None:
+            raise UsageError(f"Rollout.{name} has not been computed yet. It exists from adjust_advantages on.")
+        return field
+
+    def copy_results(self) -> None:
+        """Call this before the advantages are computed again."""
+        for name in ("advantages", "returns"):
+            self._made(name)
+
+    def detach(self) -> None:
+        for name in _FROM_BUFFER:
+            self._made(name)
+        vars(self).pop("_buffer", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.detach()
+        return vars(self)
+
+    def _made(self, name: str) -> Any:
+        if name not in self._fields:
+            make = getattr(self, f"_{name}", None)
+            self._fields[name] = self._copy(getattr(self._buffer, name)) if make is None else make()
+        return self._fields[name]
+
+    def _copy(self, field: Any) -> Any:
+        return tree_map(lambda leaf: torch.as_tensor(leaf).to(self._networks.device, copy=True), field)
+
+    def _observations(self) -> Tree:
+        flat = self._buffer.observations_between(0, len(self._dones))
+        return self._copy(tree_map(lambda leaf: leaf.unflatten(0, self._dones.shape), flat))
+
+    def _next_observations(self) -> Tree:
+        details = self._buffer.details
+        if not details.keeps_final_observations:
+            return None
+
+        def shifted(now: Tensor, last: Any) -> Tensor:
+            return torch.cat([now[1:], torch.as_tensor(last).to(now).reshape(1, *now.shape[1:])])
+
+        following = tree_map(shifted, self._observations(), details.last_observations)
+        if (ended := self._buffer.final_observations()) is not None:
+            steps, envs, finals = ended
+
+            def put(leaf: Tensor, final: Any) -> None:
+                leaf[steps, envs] = torch.as_tensor(final).to(leaf).reshape(-1, *leaf.shape[2:])
+
+            tree_map(put, following, finals)
+        return following
+
+    def _actions(self) -> Tensor:
+        actions = self._copy(self._buffer.actions)
+        return actions.long()[..., 0] if self._networks.discrete_actions else actions.float()
+
+    def _stepped(self) -> Tensor:
+        stepped = self._buffer.details.stepped
+        return torch.ones_like(self._dones) if stepped is None else self._copy(stepped)
+
+    def _terminated(self) -> Tensor:
+        return self._dones & self._stepped() & ~self._truncated()
+
+    def _truncated(self) -> Tensor:
+        truncated = torch.zeros_like(self._dones)
+        if self._cuts is not None:
+            truncated[self._cuts.steps, self._cuts.envs] = True
+        return truncated
+
+    def _bootstrap(self) -> Tensor:
+        bootstrap = torch.zeros_like(self._dones, dtype=torch.float32)
+        if self._cuts is not None:
+            bootstrap[self._cuts.steps, self._cuts.envs] = self._cuts.added
+        return bootstrap
+
+    def _infos(self) -> NamedTensors:
+        infos = {key: self._copy(each[: len(self._dones)]) for key, each in self._buffer.details.infos.items()}
+        return NamedTensors("key of info_keys", infos)
+
+    def _critic_latent(self) -> Tensor:
+        return self._latent_of(self.read("observations"))
+
+    def _next_critic_latent(self) -> Tensor:
+        return self._latent_of(self.read("next_observations"))
+
+    def _latent_of(self, observations: Tree) -> Tensor:
+        networks = self._networks
+        with networks.evaluating():
+            flat = tree_map(lambda leaf: leaf.flatten(0, 1), observations)
+            latent = in_chunks(lambda chunk: networks.latent(chunk, "critic"), flat, networks.chunk_size)
+        return latent.unflatten(0, self._dones.shape)

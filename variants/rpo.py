@@ -1,0 +1,35 @@
+"""Robust Policy Optimization: noise on the Gaussian's mean, in the update only."""
+
+from dataclasses import dataclass
+
+import gymnasium
+import torch
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch.distributions import Distribution, Independent, Normal
+
+import ppo_lab
+
+
+@dataclass
+class RPO(ppo_lab.Variant):
+    rpo_alpha: float = 0.5
+    """The noise is uniform, from minus this to plus this."""
+
+    def __post_init__(self) -> None:
+        if not self.rpo_alpha >= 0:
+            raise ValueError(f"rpo_alpha must be 0 or more, not {self.rpo_alpha}.")
+
+    def setup(self, policy: ActorCriticPolicy) -> None:
+        if not isinstance(policy.action_space, gymnasium.spaces.Box):
+            raise ValueError(f"rpo needs Box actions, not {policy.action_space}.")
+        self.policy = policy
+
+    def action_distribution(self, latent: torch.Tensor) -> Distribution:
+        mean = self.policy.action_net(latent)
+        if self.policy.training and self.rpo_alpha > 0:
+            mean = mean + torch.empty_like(mean).uniform_(-self.rpo_alpha, self.rpo_alpha)
+        return Independent(Normal(mean, self.policy.log_std.exp()), 1)
+
+
+if __name__ == "__main__":
+    ppo_lab.main(RPO)
