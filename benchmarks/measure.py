@@ -60,9 +60,10 @@ def train(kind: Any, env: Any, workload: Workload, settings: dict[str, Any]) -> 
             values_s.append(self.logger.name_to_value.get("time/values_s", 0.0))
             return go_on
 
-    model = Timed(
-        env=env, seed=0, **{"policy": workload.policy} | NETWORKS[workload.network] | workload.settings | settings
-    )
+    network, settings = NETWORKS[workload.network], workload.settings | settings
+    if "policy_kwargs" in network:
+        settings["policy_kwargs"] = network["policy_kwargs"] | settings.get("policy_kwargs", {})
+    model = Timed(env=env, seed=0, **{"policy": workload.policy} | network | settings)
     model.learn((1 + workload.iterations) * workload.rollout)
     children = children_mib()
     env.close()
@@ -136,6 +137,8 @@ def step_alone(env: Any, workload: Workload) -> dict[str, Any]:
     env.reset()
     start, steps = time.perf_counter(), 0
     while time.perf_counter() - start < 2:
+        if workload.algorithm == "MaskablePPO":
+            env.env_method("action_masks")
         env.step(actions[steps % len(actions)])
         steps += 1
     return {
@@ -169,8 +172,8 @@ def measure(
         if contender == "alone":
             result = step_alone(env, work)
         else:
-            kind = __import__({"sb3": "stable_baselines3", "sbx": "sbx", "ours": "ppo_lab"}[contender]).PPO
-            result = train(kind, env, work, settings or {})
+            package = {"sb3": "stable_baselines3", "ours": "ppo_lab"}.get(contender, contender)
+            result = train(getattr(__import__(package), work.algorithm), env, work, settings or {})
     return result | {
         "first_update_s": result["first_update_at"] - start,
         "peak_mib": peak_mib() + result["children_mib"],

@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks.common import ROOT, in_own_process, publish, published, spread, table
 
 PEERS = {"SB3": {"contender": "sb3"}, "SBX": {"contender": "sbx"}, "rejax": {"contender": "rejax"}}
+PEERS["sb3-contrib"] = {"contender": "sb3_contrib"}
 PEERS["RLtools"] = {"contender": "rltools"}
 PEERS["SB3 on SubprocVecEnv"] = {"contender": "sb3", "backend": "subproc"}
 ALONE = "environments alone"
@@ -31,6 +32,7 @@ CONTENDERS = {
     "cartpole-1": ["SB3", "SBX", *list(OURS)[:5]],
     "cartpole-8": ["SB3", "SBX", "rejax", "PPO Lab", "PPO Lab, `sync`", "PPO Lab, `tensor`"],
     **{name: ["SB3", "PPO Lab"] for name in ("elu-4", "extractor-4", "subclass-4", "gsde-4")},
+    **{name: ["sb3-contrib", "PPO Lab"] for name in ("masked-4", "lstm-8", "lstm-1")},
     "pendulum-4": ["SB3", "RLtools", "PPO Lab, `sync`", "PPO Lab, `tensor`"],
     "cheetah-8": ["SB3", "SBX", "PPO Lab"],
     "cartpole-1024": ["SB3", "SBX", "rejax", "PPO Lab, `tensor`"],

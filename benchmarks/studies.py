@@ -43,6 +43,13 @@ PUBLISHED = {
     "Pendulum-v1": -172,
     "HalfCheetah-v5": 5819,
 }
+PUBLISHED_FOR_CONTRIB = {
+    "tasks:CartPoleNoVel-v1": "500",
+    "tasks:PendulumNoVel-v1": "-218",
+    "tasks:MountainCarContinuousNoVel-v0": "91.5",
+    "workloads:InvalidActions-v0": "over 90",
+}
+REACHED = ("", "steps", "seeds", "mean ± deviation", "range")
 
 
 def compared(name: str, *lines: str) -> list[dict[str, str]]:
@@ -121,19 +128,32 @@ def mean_cost(model: ppo_lab.PPO) -> float:
     return total
 
 
+def reached(preset: str, env: str, seeds: int) -> list[object]:
+    """A table's row for the final returns under a preset."""
+    name = env.rpartition(":")[2]
+    study = f"{Path(preset).stem}/{name}"
+    [arm] = compared(study, f"--env {env} --preset {preset} --seeds {seeds} --eval-episodes 100")
+    runs = csv.DictReader(Path(RUNS, "comparisons", study, "runs.csv").read_text().splitlines())
+    returns = [float(each["final_return"]) for each in runs]
+    spread = f"{fmean(returns):,.1f} ± {stdev(returns):,.1f}", f"{min(returns):,.1f} to {max(returns):,.1f}"
+    return [name, f"{int(arm['steps']):,}", seeds, *spread]
+
+
 def tuned() -> None:
-    rows = []
-    for env, published in PUBLISHED.items():
-        seeds = 2 if env.startswith("HalfCheetah") else 5
-        [arm] = compared(f"tuned/{env}", f"--env {env} --preset tuned --seeds {seeds} --eval-episodes 100")
-        runs = csv.DictReader(Path(RUNS, "comparisons", "tuned", env, "runs.csv").read_text().splitlines())
-        returns = [float(each["final_return"]) for each in runs]
-        spread = f"{fmean(returns):,.1f} ± {stdev(returns):,.1f}", f"{min(returns):,.1f} to {max(returns):,.1f}"
-        rows.append((env, f"{int(arm['steps']):,}", seeds, *spread, f"{published:,}"))
-    publish("tuned", table(("", "steps", "seeds", "mean ± deviation", "range", "RL Zoo"), rows), "presets.md")
+    rows = [
+        (*reached("tuned", env, 2 if env.startswith("HalfCheetah") else 5), f"{published:,}")
+        for env, published in PUBLISHED.items()
+    ]
+    publish("tuned", table((*REACHED, "RL Zoo"), rows), "presets.md")
+
+
+def contrib() -> None:
+    preset = os.path.relpath(ROOT / "benchmarks" / "published.yml")
+    rows = [(*reached(preset, f"benchmarks.{env}", 5), published) for env, published in PUBLISHED_FOR_CONTRIB.items()]
+    publish("contrib", table((*REACHED, "published"), rows))
 
 
 if __name__ == "__main__":
-    studies = {study.__name__: study for study in (max_mult, split, variants, tuned)}
+    studies = {study.__name__: study for study in (max_mult, split, variants, tuned, contrib)}
     for chosen in sys.argv[1:] or studies:
         studies[chosen]()

@@ -1,5 +1,8 @@
-"""Two small tasks that suit particular variants: one with a sparse reward, and one with a cost."""
+"""Small tasks that suit particular features: a sparse reward, a cost, and hidden velocities, which need memory."""
 
+from typing import Any
+
+import gymnasium
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -49,3 +52,13 @@ class Speeding(TensorEnv):
         speed = (action[:, 0] + 1) / 2
         never = torch.zeros_like(speed, dtype=torch.bool)
         return self.initial_state(len(state), generator), speed * state[:, 0], never, {"cost": speed.square()}
+
+
+def without_velocities(env_id: str, kept: list[int], **keywords: Any) -> gymnasium.Env:
+    """`kept` has a 0 for each entry of the observation that is a velocity. Those are set to 0, as RL Zoo does."""
+    env, factors = gymnasium.make(env_id, **keywords), np.array(kept, np.float32)
+    return gymnasium.wrappers.TransformObservation(env, lambda seen: seen * factors, env.observation_space)
+
+
+for _id, _kept in {"CartPole-v1": [1, 0, 1, 0], "Pendulum-v1": [1, 1, 0], "MountainCarContinuous-v0": [1, 0]}.items():
+    gymnasium.register(_id.replace("-", "NoVel-"), without_velocities, kwargs={"env_id": _id, "kept": _kept})

@@ -19,10 +19,12 @@ class Workload:
     network: str = "tanh"
     """A name in `networks.NETWORKS`."""
     normalize: bool = False
+    algorithm: str = "PPO"
+    """Or the name of one of sb3-contrib's classes, which we have too."""
 
     @property
     def policy(self) -> str:
-        return "CnnPolicy" if self.images else "MlpPolicy"
+        return "MlpLstmPolicy" if self.algorithm == "RecurrentPPO" else "CnnPolicy" if self.images else "MlpPolicy"
 
     @property
     def rollout(self) -> int:
@@ -56,6 +58,11 @@ class CostlyPendulum(PendulumEnv):
 gymnasium.register("Frames-v0", Frames, max_episode_steps=800)
 gymnasium.register("CostlyPendulum-v0", CostlyPendulum, max_episode_steps=200)
 
+gymnasium.register(
+    "InvalidActions-v0", "sb3_contrib.common.envs:InvalidActionEnvDiscrete", kwargs={"dim": 80, "n_invalid_actions": 60}
+)
+
+_SMALL_LSTM = {"lstm_hidden_size": 64, "net_arch": [64]}
 _ATARI = {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
 WORKLOADS = {
     "cartpole-1": Workload("CartPole-v1", 1, 4),
@@ -71,6 +78,16 @@ WORKLOADS = {
     "pendulum-4": Workload(
         "Pendulum-v1", 4, 16, {"n_steps": 1024, "batch_size": 256, "n_epochs": 2, "gamma": 0.9}, network="ReLU"
     ),
+    "masked-4": Workload("benchmarks.workloads:InvalidActions-v0", 4, 8, {"n_steps": 256}, algorithm="MaskablePPO"),
+    "lstm-8": Workload(
+        "CartPole-v1",
+        8,
+        20,
+        {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "policy_kwargs": _SMALL_LSTM},
+        network="ReLU",
+        algorithm="RecurrentPPO",
+    ),
+    "lstm-1": Workload("CartPole-v1", 1, 20, {"n_steps": 128}, algorithm="RecurrentPPO"),
     "costly-4": Workload("benchmarks.workloads:CostlyPendulum-v0", 4, 32, {"n_steps": 256}),
     "pong-16": Workload("ALE/Pong-v5", 16, 2, _ATARI, images=True),
     "frames-16": Workload("benchmarks.workloads:Frames-v0", 16, 2, _ATARI, images=True),

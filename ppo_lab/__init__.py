@@ -9,6 +9,7 @@ from ppo_lab.utils.imports import lazy_exports
 if TYPE_CHECKING:
     from ppo_lab.algorithm import PPO
     from ppo_lab.cli.main import main
+    from ppo_lab.contrib import MaskablePPO, RecurrentPPO
     from ppo_lab.envs.make import make_env
     from ppo_lab.variant.batch import Batch
     from ppo_lab.variant.phase import Phase, Update
@@ -16,11 +17,26 @@ if TYPE_CHECKING:
     from ppo_lab.variant.variant import Variant
 
 __version__ = "0.1.0"
-__all__ = ["PPO", "Batch", "Diverged", "Phase", "Rollout", "Update", "UsageError", "Variant", "main", "make_env"]
+__all__ = [
+    "PPO",
+    "Batch",
+    "Diverged",
+    "MaskablePPO",
+    "Phase",
+    "RecurrentPPO",
+    "Rollout",
+    "Update",
+    "UsageError",
+    "Variant",
+    "main",
+    "make_env",
+]
 
 __getattr__ = lazy_exports(
     __name__,
     PPO="algorithm",
+    MaskablePPO="contrib",
+    RecurrentPPO="contrib",
     Batch="variant.batch",
     Rollout="variant.rollout",
     Phase="variant.phase",

@@ -6,25 +6,30 @@ the body of those stages.
 
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import stable_baselines3
 import torch
+from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.vec_env import VecEnv
 
+from ppo_lab.construction import accepting_hybrid_actions
 from ppo_lab.distributed import ranks
 from ppo_lab.engines.device import device_for_engine
 from ppo_lab.envs.registry import find_spec
 from ppo_lab.envs.vector import adapt_env
 from ppo_lab.errors import UsageError, unknown
+from ppo_lab.policy.action_parts import is_hybrid
+from ppo_lab.policy.building import MASKABLE, POLICIES, is_maskable, with_defaults
+from ppo_lab.policy.sequences import from_rnn_states, to_rnn_states
 from ppo_lab.rollout.callbacks import Locals
 from ppo_lab.runs.config import Folder
 from ppo_lab.runs.model_file import PathOrFile, read_extras
@@ -45,7 +50,8 @@ _READ_EACH_UPDATE = ("gamma", "gae_lambda", "ent_coef", "vf_coef", "max_grad_nor
 class PPO(stable_baselines3.PPO):
     """Stable-Baselines3's PPO on a faster loop. It takes all of SB3's arguments, and these keywords.
 
-    `ent_coef` may also be a schedule.
+    `ent_coef` may also be a schedule, `policy` one of sb3-contrib's, such as "MlpLstmPolicy", and the action space a
+    `Dict` or a `Tuple`.
 
     :param variant: a name, the path of a .py file, or a `Variant` class; "spo+ppo_split_optim" combines two
     :param variant_kwargs: the variant's own options
@@ -58,7 +64,11 @@ class PPO(stable_baselines3.PPO):
         once it has finished
     :param micro_batch_size: accumulate each minibatch's gradient in pieces of this size, to limit memory
     :param precision: "bf16" runs the networks under autocast
+    :param action_masks: take only the actions that the environment's masks allow
+    :param critic_only: keys of a `Dict` observation that the actor never sees, and that `predict` does not need
     """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = POLICIES
 
     variant: VariantSpec
     variant_kwargs: dict[str, Any] | None
@@ -68,6 +78,8 @@ class PPO(stable_baselines3.PPO):
     tail: str
     micro_batch_size: int | None
     precision: str
+    action_masks: bool
+    critic_only: Sequence[str]
 
     def __init__(
         self,
@@ -106,6 +118,8 @@ class PPO(stable_baselines3.PPO):
         tail: str = "train",
         micro_batch_size: int | None = None,
         precision: str = "fp32",
+        action_masks: bool = False,
+        critic_only: Sequence[str] = (),
     ) -> None:
         given = arguments_of(PPO.__init__, locals())
         del given["self"]
@@ -122,12 +136,18 @@ class PPO(stable_baselines3.PPO):
         ranks()  # under torchrun, this picks the GPU
         self._lab_trainer = Trainer(CombinedVariant(variant, variant_kwargs), device)
         if defaults := self._lab_trainer.variant.policy_defaults():
-            given["policy_kwargs"] = defaults | (policy_kwargs or {})
+            given["policy_kwargs"] = with_defaults(policy_kwargs or {}, defaults)
         given["device"] = device_for_engine(engine, device) or device
-        super().__init__(**given)
+        given["_init_setup_model"] = False
+        with accepting_hybrid_actions(self):
+            super().__init__(**given)
+        self.action_masks = action_masks or is_maskable(self.policy_class)
+        if action_masks and env is not None and not is_hybrid(self.action_space):
+            self.policy_class = MASKABLE.get(self.policy_class, self.policy_class)
         if isinstance(env, str) and self.env is not None:
             vars(self.env.unwrapped)["made_with"] = {"env": env}
         if _init_setup_model:
+            self._setup_model()
             self._lab_trainer.check_ready(self)
 
     def learn(
@@ -203,11 +223,15 @@ class PPO(stable_baselines3.PPO):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """As SB3's, and also for the spaces that SB3's policies cannot take, such as a `Tuple`."""
-        translation = self._lab_trainer.translation(self)
-        actions, state = super().predict(translation.to_policy(observation), state, episode_start, deterministic)
-        return translation.to_env(actions), state
+        action_masks: Any = None,
+    ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
+        """As SB3's and sb3-contrib's, and also for the spaces that their policies cannot take, such as a `Tuple`.
+
+        For a batch of observations, hybrid actions come as an array with one action each, as a `VecEnv` takes them.
+        """
+        trainer = self._lab_trainer
+        arguments = observation, state, episode_start, deterministic, action_masks
+        return trainer.predictor.predict(self, trainer.translation(self), *arguments)
 
     @property
     def engines(self) -> dict[str, str]:
@@ -219,7 +243,7 @@ class PPO(stable_baselines3.PPO):
     def save(
         self, path: PathOrFile, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
-        """Write a file that plain SB3 loads too, unless a variant changed the actor. Under torchrun, rank 0 writes."""
+        """Write a file that SB3 or sb3-contrib loads too, if it can act alike. Under torchrun, rank 0 writes."""
         if ranks().rank == 0 or not isinstance(path, (str, os.PathLike)):
             self._lab_trainer.saver.save(self, path, partial(super().save, exclude=exclude, include=include))
 
@@ -281,7 +305,16 @@ class PPO(stable_baselines3.PPO):
         """Even a shallow copy gets a trainer and engines of its own."""
         return vars(self) | {"_lab_trainer": copy.copy(self._lab_trainer)}
 
-    # The rest are SB3's own private methods.
+    # The rest are SB3's and sb3-contrib's own private members.
+
+    @property
+    def _last_lstm_states(self) -> RNNStates | None:
+        states = self._lab_trainer.lstm_states
+        return None if states is None else to_rnn_states(torch.tensor(states, device=self.device))
+
+    @_last_lstm_states.setter
+    def _last_lstm_states(self, states: RNNStates | None) -> None:
+        self._lab_trainer.lstm_states = None if states is None else from_rnn_states(states).detach().cpu().numpy()
 
     def _setup_model(self) -> None:
         self._lab_trainer.setup(self, super()._setup_model)
@@ -291,7 +324,7 @@ class PPO(stable_baselines3.PPO):
         return stable_baselines3.PPO._wrap_env(adapt_env(env), verbose, monitor_wrapper)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *OWN_SETTINGS, "_lab_trainer"]
+        return [*super()._excluded_save_params(), *OWN_SETTINGS, "_lab_trainer", "_last_lstm_states"]
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = "ActorCriticPolicy") -> None:
         if self.engine == "eager":  # SB3's advice against MLPs on a GPU does not hold for captured graphs

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from gymnasium import spaces
+from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
-from stable_baselines3.common.policies import ActorCriticCnnPolicy, ActorCriticPolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_action_dim
 
 from ppo_lab.engines.device import device_for_engine, prefers_cpu
 from ppo_lab.envs.tensor.device_env import why_not_on_device
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
 from ppo_lab.errors import UsageError
+from ppo_lab.policy.action_parts import flat_space, is_hybrid
+from ppo_lab.policy.building import MULTI_INPUT, PolicyBuilder, is_maskable, is_recurrent
+from ppo_lab.policy.sequences import state_shape
 from ppo_lab.policy.spaces import SpaceTranslation
 from ppo_lab.rollout.buffer import Buffer, DictBuffer, replaced_method
 from ppo_lab.rollout.tensor_buffer import TensorBuffer
@@ -27,6 +31,34 @@ if TYPE_CHECKING:
     from ppo_lab.algorithm import PPO
 
 
+# Our buffer for each of those that SB3 and sb3-contrib make by default.
+_OUR_BUFFERS: dict[type, type[Buffer]] = {
+    **dict.fromkeys((RolloutBuffer, MaskableRolloutBuffer), Buffer),
+    **dict.fromkeys((DictRolloutBuffer, MaskableDictRolloutBuffer), DictBuffer),
+}
+
+
+@contextmanager
+def accepting_hybrid_actions(model: PPO) -> Iterator[None]:
+    """A context for SB3's constructor, which refuses a hybrid action space. It is shown the flat one instead."""
+    wrap, hidden = model._wrap_env, []
+
+    def wrap_and_flatten(*args: Any) -> Any:
+        env = wrap(*args)
+        if is_hybrid(space := env.action_space):
+            env.action_space = flat_space(space)
+            hidden.append((env, space))
+        return env
+
+    vars(model)["_wrap_env"] = wrap_and_flatten
+    try:
+        yield
+    finally:
+        del vars(model)["_wrap_env"]
+        for env, space in hidden:
+            env.action_space = model.action_space = space
+
+
 def build_policy_and_buffer(
     model: PPO, asked_device: torch.device | str, translation: SpaceTranslation, sb3_setup: Callable[[], None]
 ) -> str:
@@ -36,12 +68,15 @@ def build_policy_and_buffer(
     if device is None and isinstance(base, TensorVecEnv):
         device = base.device
     model.device = device or torch.device("cpu")
+    steps = max_steps(model.n_steps, model.max_mult)
+    place = model.device if isinstance(base, TensorVecEnv) else torch.device("cpu")
     if base is not None:  # a model that only predicts never fills its buffer
-        place = model.device if isinstance(base, TensorVecEnv) else torch.device("cpu")
-        check_rollout_memory(max_steps(model.n_steps, model.max_mult), model.n_envs, *translation[:2], place)
+        check_rollout_memory(steps, model.n_envs, *translation[:2], place)
     _build_on_translated_spaces(model, translation, sb3_setup)
+    if base is not None and is_recurrent(model.policy_class):
+        check_rollout_memory(steps, model.n_envs, *translation[:2], place, 4 * math.prod(state_shape(model.policy)))
     # Only the buffer is replaced. `rollout_buffer_class` is saved, and must stay a class that plain SB3 can load.
-    kind = {RolloutBuffer: Buffer, DictRolloutBuffer: DictBuffer}.get(type(model.rollout_buffer))
+    kind = _OUR_BUFFERS.get(type(model.rollout_buffer))
     if kind is not None and not replaced_method(model.rollout_buffer):
         replace_buffer(model, kind)
     if device is not None:
@@ -69,7 +104,8 @@ def fit_buffer_to_env(model: PPO, translation: SpaceTranslation) -> str | None:
         reason = why_not_on_device(model.env)
         if reason is None and base.device.type != model.device.type:
             reason = f"it is on {base.device}, and the model on {model.device}"
-        if reason is None and translation.needed:
+        is_translated = translation.changes_observations if is_hybrid(model.action_space) else translation.needed
+        if reason is None and is_translated:
             reason = "its spaces must be translated for SB3's policies"
     on_device = isinstance(base, TensorVecEnv) and reason is None
     if on_device != isinstance(old, TensorBuffer):
@@ -87,13 +123,18 @@ def replace_buffer(model: PPO, kind: type[Buffer]) -> None:
 def _build_on_translated_spaces(model: PPO, translation: SpaceTranslation, sb3_setup: Callable[[], None]) -> None:
     """The policy and the buffer get the translated spaces. The model keeps the environment's own."""
     own: Any = model.observation_space, model.action_space
-    if isinstance(own[0], spaces.Tuple) and model.policy_class in (ActorCriticPolicy, ActorCriticCnnPolicy):
-        model.policy_class = MultiInputActorCriticPolicy
+    kind: Any = model.policy_class
+    if isinstance(own[0], spaces.Tuple):
+        kind = MULTI_INPUT.get(kind, kind)
+    if is_maskable(kind) and model.rollout_buffer_class is None:  # sb3-contrib needs its own in a file
+        is_dict = isinstance(translation.observation_space, spaces.Dict)
+        model.rollout_buffer_class = MaskableDictRolloutBuffer if is_dict else MaskableRolloutBuffer
     model.observation_space, model.action_space = translation[:2]
+    vars(model)["policy_class"] = PolicyBuilder(kind, own[1], model.critic_only)
     try:
         sb3_setup()
     finally:
-        model.observation_space, model.action_space = own
+        (model.observation_space, model.action_space), model.policy_class = own, kind
 
 
 # Per sample: rewards, values, log-probabilities, advantages, returns, flags, their working copies, and indices.
@@ -117,10 +158,15 @@ def bytes_needed(
 
 
 def check_rollout_memory(
-    steps: int, n_envs: int, observation_space: spaces.Space[Any], action_space: spaces.Space[Any], device: torch.device
+    steps: int,
+    n_envs: int,
+    observation_space: spaces.Space[Any],
+    action_space: spaces.Space[Any],
+    device: torch.device,
+    state_bytes: int = 0,
 ) -> None:
-    """Refuse a rollout that cannot fit, before any of it is allocated."""
-    needed = bytes_needed(steps, n_envs, observation_space, action_space, device)
+    """Refuse a rollout that cannot fit, before it is filled. `state_bytes` are one sample's LSTM states."""
+    needed = bytes_needed(steps, n_envs, observation_space, action_space, device) + steps * n_envs * state_bytes
     if needed > (free := available_bytes(device)):
         raise UsageError(
             f"A rollout of {steps:,} steps by {n_envs:,} environments needs {needed / 2**30:,.1f} GiB, and "

@@ -75,13 +75,13 @@ def shape_or_type(value: object) -> str:
 
 @cache
 def _library_roots() -> tuple[Path, ...]:
-    specs = [find_spec(name) for name in ("ppo_lab", "torch", "stable_baselines3", "numpy", "gymnasium")]
+    specs = [find_spec(name) for name in ("ppo_lab", "torch", "stable_baselines3", "sb3_contrib", "numpy", "gymnasium")]
     return tuple(Path(spec.origin).parent for spec in specs if spec and spec.origin)
 
 
 @cache
 def is_users_file(filename: str) -> bool:
-    """Whether a file is not part of Python, this package, torch, SB3, NumPy or Gymnasium."""
+    """Whether a file is not part of Python, this package, torch, SB3, sb3-contrib, NumPy or Gymnasium."""
     path = Path(filename)
     in_stdlib = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
     generated = filename.startswith("<frozen")

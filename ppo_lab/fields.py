@@ -1,10 +1,10 @@
 """What a rollout stores for each step, and the flat form in which the update reads it.
 
-The buffers and the engines go by the table in `step_fields`, so they need no change for a new field. A collector
-must still write it, or it stays zero.
+The buffers and the engines go by the tables in `step_fields` and `input_fields`, so they need no change for a new
+field. A collector must still write it, or it stays zero.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +15,11 @@ from stable_baselines3.common.preprocessing import get_action_dim
 from torch import Tensor
 
 from ppo_lab.errors import UsageError
-from ppo_lab.utils.trees import Tree
+from ppo_lab.policy.action_parts import choices_of
+from ppo_lab.policy.building import is_recurrent
+from ppo_lab.policy.hybrid import env_action_space
+from ppo_lab.policy.sequences import RolloutShape, Sequences, state_shape
+from ppo_lab.utils.trees import Inputs, Tree
 
 # In a `FlatRollout`, the names of a variant's own fields start with this.
 EXTRAS = "extras/"
@@ -54,6 +58,14 @@ def step_fields(action_space: spaces.Space[Any]) -> dict[str, Field]:
     }
 
 
+def input_fields(policy: Any, masked: bool) -> dict[str, Field]:
+    """The fields that this policy is given beside the observations, in `Inputs`."""
+    fields = {"action_masks": Field((sum(choices_of(env_action_space(policy))),), "bool")} if masked else {}
+    if is_recurrent(type(policy)):
+        fields |= {"lstm_states": Field(state_shape(policy)), "episode_starts": Field()}
+    return fields
+
+
 @dataclass(frozen=True)
 class FlatRollout:
     """A finished rollout as the update reads it. The buffer makes it, and an `UpdateStep` gathers minibatches from it.
@@ -75,6 +87,19 @@ class FlatRollout:
     """The fields that a phase's own data lacks. They hold zeros, which no loss may read."""
     made_up: bool = False
     """Whether these are the samples of a trial, which have no extras."""
+    shape: RolloutShape | None = None
+    """It is set for a recurrent policy, whose minibatches keep the order of time."""
+
+    def inputs(self, gather: Callable[[str], Tree]) -> Inputs:
+        """What the networks are given, from a function that gathers a minibatch's samples of one field."""
+        return Inputs(**{name: gather(name) for name in Inputs._fields if name in self.fields})
+
+    def sequences(self, indices: Tensor, device: torch.device) -> Sequences | None:
+        """How these samples form sequences, if the policy is recurrent."""
+        if self.shape is None:
+            return None
+        episode_starts = self.fields["episode_starts"].index_select(0, indices)
+        return Sequences(indices.to(device), episode_starts.to(device), self.shape)
 
     def require(self, field: str) -> None:
         if field in self.missing:
@@ -91,11 +116,22 @@ class FlatRollout:
         return size, -(-count // size) * size if self.ragged else count
 
     def shuffled(self, total: int) -> Any:
-        """`total` sample indices for one epoch. On the host, the permutation is the one that SB3 would draw."""
+        """`total` sample indices for one epoch. On the host, the permutation is the one that SB3 would draw.
+
+        For a recurrent policy the samples keep their order, and the epoch starts at a random one, as in sb3-contrib.
+        """
         indices, count = self.indices, self.indices.shape[0]
-        if isinstance(indices, Tensor):
-            return cycled(indices.index_select(0, torch.randperm(count, device=indices.device)), total)
-        return cycled(indices[np.random.permutation(count)], total)
+        if not isinstance(indices, Tensor):
+            if self.shape is None:
+                return cycled(indices[np.random.permutation(count)], total)
+            return cycled(np.roll(indices, -np.random.randint(count)), total)
+        if self.shape is None:
+            order = torch.randperm(count, device=indices.device)
+        else:
+            order = (
+                torch.arange(count, device=indices.device) + torch.randint(count, (), device=indices.device)
+            ) % count
+        return cycled(indices.index_select(0, order), total)
 
 
 def cycled(indices: Any, total: int) -> Any:

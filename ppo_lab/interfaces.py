@@ -36,7 +36,7 @@ ActOutput = dict[str, Any]
 """One step's fields that are `from_policy`, as new (n_envs, ...) arrays that the caller may keep and change.
 
 "values" is absent if they are computed later. An engine may add "observations": its copy of them on the device, which
-is valid until the next call, and spares the buffer a second upload.
+is valid until the next call, and spares the buffer a second upload. A recurrent policy adds its `NEXT_STATES`.
 """
 
 
@@ -129,15 +129,15 @@ class Engine(ABC):
 
     @abstractmethod
     def act(self, observations: Tree) -> ActOutput:
-        """Sample actions for (n_envs, ...) NumPy observations."""
+        """Sample actions for (n_envs, ...) NumPy observations, or `Inputs` that hold them."""
 
     @abstractmethod
     def rollout_step(self, device_step: DeviceRolloutStep) -> None:
-        """Act on `device_step.observations`, and pass the result to `device_step.advance`."""
+        """Act on `device_step.store_inputs()`, and pass the result to `device_step.advance`."""
 
     @abstractmethod
     def values(self, observations: Tree) -> Tensor:
-        """(n,) values of observations that are given as tensors."""
+        """(n,) values of observations, or of `Inputs`, that are given as tensors."""
 
     @abstractmethod
     def advantages(self, rollout: GaeInputs) -> Tensor:

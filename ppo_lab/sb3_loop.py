@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import sb3_contrib
 import stable_baselines3
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -19,6 +20,7 @@ import ppo_lab
 from ppo_lab.distributed import ranks
 from ppo_lab.errors import UsageError
 from ppo_lab.interfaces import STAGES
+from ppo_lab.policy.building import is_maskable, is_recurrent
 from ppo_lab.policy.spaces import SpaceTranslation
 from ppo_lab.rollout.buffer import Buffer, replaced_method
 from ppo_lab.rollout.finite import FiniteCheck
@@ -39,7 +41,8 @@ class Sb3Loop:
     """Runs SB3's own `collect_rollouts` and `train`, with our checks for NaN and our episode log around them.
 
     `Trainer.select_loop` returns it in place of the trainer when the rollout buffer is a user's. Our loop bypasses the
-    buffer's `add` and `get`, so it would ignore what the user has changed in them.
+    buffer's `add` and `get`, so it would ignore what the user has changed in them. With a maskable policy, it runs
+    sb3-contrib's loop.
     """
 
     REPLACED_METHODS: tuple[str, ...] = ("learn",)
@@ -54,11 +57,17 @@ class Sb3Loop:
         guard = self._trainer.guard
         proxy: Any = CallbackProxy(callback, guard.new_finite_check(model, env), self._trainer.episode_log)
         with guard.guarding_rollout(model):
+            if is_maskable(type(model.policy)):
+                collect: Any = sb3_contrib.MaskablePPO.collect_rollouts
+                return collect(model, env, proxy, buffer, n_steps, model.action_masks)
             return super(ppo_lab.algorithm.PPO, model).collect_rollouts(env, proxy, buffer, n_steps)
 
     def train(self, model: PPO) -> None:
         with self._trainer.guard.guarding_update(model, self._trainer.weights(model)):
-            super(ppo_lab.algorithm.PPO, model).train()
+            if is_maskable(type(model.policy)):
+                sb3_contrib.MaskablePPO.train(model)  # type: ignore[arg-type]
+            else:
+                super(ppo_lab.algorithm.PPO, model).train()
 
     def prepare(self, model: PPO) -> None:
         """SB3's loop needs no preparation."""
@@ -115,6 +124,8 @@ def require_plain_settings(model: PPO, variant: CombinedVariant, translation: Sp
         "micro_batch_size": model.micro_batch_size is not None,
         "precision": model.precision != "fp32",
         "data-parallel training": ranks().size > 1,
+        "an LSTM": is_recurrent(type(model.policy)),
+        "action masks with this policy": model.action_masks and not is_maskable(type(model.policy)),
         "a space that SB3 misreads": translation.needed,
     }
     if features := [name for name, wanted in asked.items() if wanted]:

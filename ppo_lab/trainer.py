@@ -11,9 +11,10 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
@@ -22,14 +23,19 @@ from ppo_lab.construction import build_policy_and_buffer, fit_buffer_to_env
 from ppo_lab.data_parallel import DataParallel
 from ppo_lab.distributed import ranks
 from ppo_lab.engines.selector import EngineSelector
+from ppo_lab.envs.masks import MaskReader, offers_masks
 from ppo_lab.envs.partial import stepping_for
 from ppo_lab.envs.tensor.device_env import example_observations
 from ppo_lab.errors import Diverged, UsageError
+from ppo_lab.fields import input_fields
 from ppo_lab.guard import DivergenceGuard
+from ppo_lab.policy.building import is_maskable
+from ppo_lab.policy.masking import MaskCheck
 from ppo_lab.policy.spaces import SpaceTranslation, translate
+from ppo_lab.prediction import Predictor
 from ppo_lab.rollout.advantages import prepare_rollout
 from ppo_lab.rollout.buffer import Buffer
-from ppo_lab.rollout.callbacks import runs_users_code
+from ppo_lab.rollout.callbacks import callbacks_in, runs_users_code
 from ppo_lab.rollout.device_collector import DeviceCollector
 from ppo_lab.rollout.host_collector import HostCollector
 from ppo_lab.rollout.loop import Collector, RolloutLoop, StoppingRule
@@ -46,6 +52,7 @@ from ppo_lab.update.loop import PhaseRun
 from ppo_lab.update.optimizers import PhaseOptimizers
 from ppo_lab.update.rollouts import CollectedRollout
 from ppo_lab.update.updater import Updater, make_trial_inputs, scheduled_values
+from ppo_lab.utils.trees import to_numpy
 from ppo_lab.variant.combined import CombinedVariant
 
 if TYPE_CHECKING:
@@ -56,7 +63,7 @@ _TRIAL_SAMPLES = 32
 # A variant's parameter that no phase has trained is reported when `learn` ends, or after this many updates.
 _UPDATES_BEFORE_WARNING = 100
 # What a copy of a model keeps. The other parts hold memory addresses, closures or open files, and are made anew.
-_COPIED = ("variant", "optimizers", "saver", "_asked_device", "_device_note")
+_COPIED = ("variant", "optimizers", "saver", "lstm_states", "critic_only", "_asked_device", "_device_note")
 log = logging.getLogger("ppo_lab")
 
 
@@ -83,6 +90,12 @@ class Trainer:
     """Writes the run folder of the latest `learn(run_dir=...)`."""
     command: dict[str, Any]
     """What the command line adds to the run's config.json. Its "settings" are merged with the model's."""
+    predictor: Predictor
+    """The body of `predict`."""
+    lstm_states: np.ndarray | None
+    """A recurrent policy's (n_envs, ...) states for the model's `_last_obs`."""
+    critic_only: tuple[str, ...]
+    """The keys that the policy was built with."""
 
     _translation: SpaceTranslation | None
 
@@ -99,9 +112,15 @@ class Trainer:
         check_own_settings(model)
         if not self.variant.was_made_from(model.variant, model.variant_kwargs):  # they were set after the constructor
             self.variant = CombinedVariant(model.variant, model.variant_kwargs)
+        self.critic_only = model.critic_only = _as_keys(model.critic_only)
+        if model.batch_size is None:  # sb3-contrib's files may have this for the whole rollout
+            model.batch_size = model.n_steps * model.n_envs
+        if model.action_masks:
+            MaskCheck(model.action_space)  # raises unless there are choices to mask
         translation = translate(model.observation_space, model.action_space)
         self._device_note = build_policy_and_buffer(model, self._asked_device, translation, sb3_setup)
         self.variant.setup(model.policy)
+        self.lstm_states = None
         before_setup = self.variant.original_policy.parameters
         self.optimizers = PhaseOptimizers(model.policy, before_setup, self.variant.held_after_setup)
         self._make_parts()
@@ -128,6 +147,8 @@ class Trainer:
         engines = self.engines
         check_own_settings(model)
         model.policy.set_training_mode(False)
+        if not self._has_advised_on_masks:
+            self._advise_on_masks(model, env, callback)
         rule = self._open_buffer(model, env, buffer, n_steps, model._last_obs)
         if model.use_sde:
             model.policy.reset_noise(env.num_envs)
@@ -205,6 +226,8 @@ class Trainer:
     def check_ready(self, model: PPO) -> None:
         """Raise now for anything that would keep training from starting."""
         self.require_variant(model)
+        if _as_keys(model.critic_only) != self.critic_only:
+            raise UsageError("A model keeps the critic_only that it was made with. To change it, make a new model.")
         self.select_loop(model).prepare(model)
 
     def require_variant(self, model: PPO) -> None:
@@ -226,12 +249,15 @@ class Trainer:
             stepping_for(env, model.tail == "pause")  # raises if the environments cannot be paused
             if (reason := fit_buffer_to_env(model, self.translation(model))) is not None:
                 self.say_once(log.warning, f"The rollout of this tensor environment goes through the host: {reason}.")
+        self._fit_inputs(model, model.rollout_buffer)
         self.select_engines(model)
         if isinstance(buffer := model.rollout_buffer, TensorBuffer) and env is not None:
             first = example_observations(env)
+            if model.action_masks:  # inside a graph, a mask's shape could not be reported
+                MaskReader(env.unwrapped).read(to_numpy(vars(env.unwrapped)["batched"].observations), "at step 0")
             self._open_buffer(model, env, buffer, model.n_steps, first)
             device_step = buffer.device_step(model, first)
-            device_step.start(first, True)
+            device_step.start(first, True, self.lstm_states)
             self.engines.check_rollout_step(device_step)
 
     def select_engines(self, model: PPO) -> None:
@@ -298,7 +324,9 @@ class Trainer:
         self.guard = DivergenceGuard(self.variant, self.optimizers, self.engines)
         self.parallel = DataParallel()
         self.recorder, self.command = None, {}
+        self.predictor = Predictor()
         self._translation = None
+        self._has_advised_on_masks = False
         self._messages: set[str] = set()
         self._phase_data = PhaseData()
         self._updates_here = 0  # since this object was made, loaded or copied
@@ -309,9 +337,25 @@ class Trainer:
                 lambda: self.variant.owned.common_tensors() | model.policy.state_dict(keep_vars=True)
             )
 
+    def _advise_on_masks(self, model: PPO, env: VecEnv, callback: BaseCallback) -> None:
+        self._has_advised_on_masks = True
+        if model.action_masks and any(type(each) is EvalCallback for each in callbacks_in(callback)):
+            log.warning("EvalCallback evaluates without action masks. Use sb3-contrib's MaskableEvalCallback.")
+        elif not model.action_masks and not is_maskable(type(model.policy)) and offers_masks(env):
+            log.warning("The environment offers action masks. To use them, pass action_masks=True or --action-masks.")
+
+    def _fit_inputs(self, model: PPO, buffer: Any) -> None:
+        """Make room for the masks and the LSTM's states, if the model uses them."""
+        fields = input_fields(model.policy, model.action_masks)
+        buffer.use_input_fields(fields)
+        shape = (model.n_envs, *fields["lstm_states"].shape) if "lstm_states" in fields else None
+        if shape != getattr(self.lstm_states, "shape", None):
+            self.lstm_states = None if shape is None else np.zeros(shape, np.float32)
+
     def _open_buffer(self, model: PPO, env: VecEnv, buffer: Buffer, n_steps: int, first: Any) -> StoppingRule:
         skips_steps = stepping_for(env, model.tail == "pause").skips_steps
         rule = StoppingRule(n_steps, model.max_mult, model.tail, env.num_envs, skips_steps)
+        self._fit_inputs(model, buffer)
         buffer.open(rule.max_steps, rule.usual_count, self.translation(model).to_policy(first))
         buffer.keep_details_for(self.variant)
         return rule
@@ -327,12 +371,16 @@ def announce_engines(model: PPO, say: Callable[[str], None]) -> None:
     model._lab_trainer.select_loop(model).announce(model, say)
 
 
+def _as_keys(given: Any) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(sorted(set(given or ())))
+
+
 def _engine_notes(model: PPO) -> dict[str, dict[str, str]]:
     return model._lab_trainer.select_loop(model).engine_notes()
 
 
 def _log_update(model: PPO, runs: list[PhaseRun], logged: dict[str, float]) -> None:
-    if hasattr(model.policy, "log_std"):
+    if getattr(model.policy, "log_std", None) is not None:
         logged["std"] = model.policy.log_std.detach().exp().mean().item()
     for name, value in logged.items():
         model.logger.record(f"train/{name}", value)

@@ -28,6 +28,13 @@ def test_tag_can_be_captured(engine):
     assert 1 <= train("tag")(1, engine=engine) <= 25
 
 
+def test_self_play_learns_to_beat_random_moves():
+    from examples import self_play  # needs PettingZoo
+
+    # Random moves lose 44% of their games against each other.
+    assert self_play.against_random(self_play.train(40_000))["losses"] < 0.08
+
+
 def test_ddpg_learns_pendulum():
     assert train("ddpg_pendulum")() > -300
 

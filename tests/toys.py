@@ -21,7 +21,7 @@ class Noise(gym.Env):
 
     def __init__(self, observation_space=VECTOR, action_space=None, limit=7, has_cost=False):
         self.observation_space = deepcopy(observation_space)
-        self.action_space = deepcopy(action_space or spaces.Discrete(3))
+        self.action_space = deepcopy(spaces.Discrete(3) if action_space is None else action_space)
         self.limit, self.has_cost = limit, has_cost
         self.received = []
 
@@ -34,11 +34,91 @@ class Noise(gym.Env):
 
     def step(self, action):
         self.t += 1
-        self.received.append(np.array(action))
+        self.received.append(action if isinstance(action, (dict, tuple)) else np.array(action))
         reward = float(np.sin(numbers(action).sum() + self.t))
         info = {"t": self.t} if self.t % 3 == 0 else {}
         info |= {"cost": abs(reward)} if self.has_cost else {}
         return self.observation_space.sample(), reward, bool(self.np_random.random() < 0.1), self.t >= self.limit, info
+
+
+HYBRID = spaces.Dict(
+    [
+        ("move", spaces.Box(-2, 0.5, (2,))),
+        ("tool", spaces.Discrete(3, start=-1)),
+        ("more", spaces.Tuple([spaces.MultiDiscrete([2, 4]), spaces.MultiBinary(2)])),
+    ]
+)
+
+
+def choices(space, action):
+    """For each discrete dimension of an action: how many choices it has, and which was taken, counted from 0."""
+    if isinstance(space, (spaces.Dict, spaces.Tuple)):
+        keys = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
+        return [pair for key in keys for pair in choices(space[key], action[key])]
+    if isinstance(space, spaces.Box):
+        return []
+    taken = np.ravel(action - getattr(space, "start", 0)).astype(int)
+    counts = space.n if isinstance(space, spaces.Discrete) else getattr(space, "nvec", 2)
+    return list(zip(np.broadcast_to(np.ravel(counts), taken.shape), taken, strict=True))
+
+
+class Masked(Noise):
+    """Offers random masks through the "method", the "info" or the "observation". A forbidden action raises."""
+
+    def __init__(self, observation_space=VECTOR, action_space=None, source="method", **settings):
+        super().__init__(observation_space, spaces.Discrete(5) if action_space is None else action_space, **settings)
+        self.source, self.calls, self.seen = source, 0, self.observation_space
+        self.counts = [count for count, _ in choices(self.action_space, deepcopy(self.action_space).sample())]
+        if source == "method":
+            self.action_masks = self.current_mask
+        if source == "observation":
+            self.observation_space = spaces.Dict(seen=self.seen, action_mask=spaces.Box(0, 1, (sum(self.counts),)))
+
+    def current_mask(self):
+        self.calls += 1
+        return np.concatenate(self.allowed)
+
+    def reset(self, *, seed=None, options=None):
+        return self.with_new_mask(*super().reset(seed=seed))
+
+    def step(self, action):
+        for allowed, (_, taken) in zip(self.allowed, choices(self.action_space, action), strict=True):
+            assert allowed[taken], "a forbidden action was taken"
+        observation, *outcome, info = super().step(action)
+        observation, info = self.with_new_mask(observation, info)
+        return observation, *outcome, info
+
+    def with_new_mask(self, observation, info):
+        draw = self.np_random
+        self.allowed = [(draw.random(n) < 0.4) | (np.arange(n) == draw.integers(n)) for n in self.counts]
+        mask = np.concatenate(self.allowed)
+        if self.source == "observation":
+            observation["action_mask"] = mask.astype(np.float32)
+        return observation, info | ({"action_mask": mask.astype(np.int8)} if self.source == "info" else {})
+
+
+class Recall(gym.Env):
+    """It shows a bit, and two steps later pays 1 for an allowed action of that parity.
+
+    One even and one odd action are allowed, and only the mask tells which. So the best return is 1 with memory and
+    masks, 1/2 with masks alone, and 1/4 with memory alone.
+    """
+
+    observation_space = spaces.Box(-1, 1, (1,), np.float32)
+    action_space = spaces.Discrete(8)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.bit, self.t = self.np_random.integers(2), 0
+        self.allowed = 2 * self.np_random.integers(4, size=2) + [0, 1]
+        return np.full(1, 2 * self.bit - 1, np.float32), {}
+
+    def action_masks(self):
+        return np.isin(np.arange(8), self.allowed)
+
+    def step(self, action):
+        self.t += 1
+        return np.zeros(1, np.float32), float(self.t == 3 and action == self.allowed[self.bit]), self.t == 3, False, {}
 
 
 class Scripted(gym.Env):

@@ -1,5 +1,6 @@
 """Robust Policy Optimization: noise on the Gaussian's mean, in the update only."""
 
+import math
 from dataclasses import dataclass
 
 import gymnasium
@@ -22,6 +23,9 @@ class RPO(ppo_lab.Variant):
     def setup(self, policy: ActorCriticPolicy) -> None:
         if not isinstance(policy.action_space, gymnasium.spaces.Box):
             raise ValueError(f"rpo needs Box actions, not {policy.action_space}.")
+        # A hybrid space is a flat Box here, with a deviation for each continuous dimension.
+        if policy.log_std is None or policy.log_std.shape[-1] < math.prod(policy.action_space.shape):
+            raise ValueError("rpo needs continuous actions, and some parts of these are discrete.")
         self.policy = policy
 
     def action_distribution(self, latent: torch.Tensor) -> Distribution:

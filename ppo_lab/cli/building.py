@@ -129,7 +129,7 @@ def passes_trial(model: PPO) -> bool:
     variant, networks = trainer.variant, trainer.engines.networks
     if not networks.runs_users_code:  # a user's layers may need real observations
         with explained("the networks"), variant.owned.undone_afterwards(networks), torch.no_grad():
-            networks.values(networks.example(2))
+            networks.values(networks.example_inputs(2))
     if variant.is_plain_ppo:
         return True
     zeros = torch.zeros(2, model.n_envs, device=model.device)

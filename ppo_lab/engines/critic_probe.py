@@ -13,7 +13,10 @@ from ppo_lab.policy.inspection import are_builtin
 from ppo_lab.utils.snapshots import Snapshot
 from ppo_lab.utils.trees import take
 
-_WITHOUT_SETTINGS = (nn.Linear, nn.Conv2d, nn.Tanh, nn.ReLU, nn.Flatten, nn.Sequential, nn.ModuleList, nn.ModuleDict)
+_WITHOUT_SETTINGS = (
+    *(nn.Linear, nn.Conv2d, nn.LSTM, nn.Tanh, nn.ReLU, nn.Flatten),
+    *(nn.Sequential, nn.ModuleList, nn.ModuleDict),
+)
 
 
 def depends_on_weights_alone(networks: ActorCritic) -> bool:
@@ -31,7 +34,7 @@ def why_values_cannot_be_deferred(networks: ActorCritic) -> str | None:
     """
     if networks.only_builtin_layers:
         return None
-    observations = networks.example(4)
+    observations = networks.example_inputs(4)
     with Snapshot(networks.code_owners, networks.device, networks.heads.state()), torch.no_grad():
         networks.policy.set_training_mode(False)
         before, draws = Snapshot(networks.code_owners, networks.device, networks.heads.state()), _RandomOperators()

@@ -11,7 +11,7 @@ from stable_baselines3.common.utils import get_device
 
 from ppo_lab.engines.table import ENGINES
 from ppo_lab.errors import UnsupportedError, UsageError
-from ppo_lab.policy.actor_critic import ActorCritic
+from ppo_lab.policy.recurrent import actor_critic_of
 
 # Up to this product of parameters and minibatch size, the CPU kernels are estimated to be as quick as a GPU.
 SMALL_STEP = 2**23
@@ -40,7 +40,7 @@ def prefers_cpu(policy: ActorCriticPolicy, batch_size: int, precision: str) -> b
     if precision != "fp32" or batch_size * sum(parameter.numel() for parameter in policy.parameters()) > SMALL_STEP:
         return False
     try:
-        read_layers(ActorCritic(policy))
+        read_layers(actor_critic_of(policy))
     except UnsupportedError:
         return False
     return True

@@ -6,6 +6,7 @@ It is the reference for the other engines, and the graph engines capture its fun
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -19,10 +20,12 @@ from ppo_lab.engines.device import keep_freed_memory
 from ppo_lab.fields import FlatRollout
 from ppo_lab.interfaces import CLIP_FRACTION, KL, LOSS, STAT_OF_TERM, STATS, ActOutput, Engine, PhaseInputs, UpdateStep
 from ppo_lab.maths import GaeInputs
-from ppo_lab.policy import distributions
 from ppo_lab.policy.actor_critic import ActorCritic, reachable
+from ppo_lab.policy.distributions import from_sb3, inner_of
+from ppo_lab.policy.masking import apply_masks
+from ppo_lab.policy.sequences import Sequences
 from ppo_lab.utils.memory import upload
-from ppo_lab.utils.trees import Tree, tree_map
+from ppo_lab.utils.trees import Inputs, Tree, tree_map
 from ppo_lab.variant.batch import Batch, Coefficients
 from ppo_lab.variant.combined import CombinedVariant, weighted_sum
 from ppo_lab.variant.phase import ACTOR_TERMS, ADDED_TERMS
@@ -48,7 +51,7 @@ class EagerEngine(Engine):
 
     @torch.no_grad()
     def rollout_step(self, device_step: DeviceRolloutStep) -> None:
-        device_step.advance(self.networks.act(device_step.observations, self.context.values_with_acting))
+        device_step.advance(self.networks.act(device_step.store_inputs(), self.context.values_with_acting))
 
     @torch.no_grad()
     def values(self, observations: Tree) -> Tensor:
@@ -115,7 +118,7 @@ class EagerUpdateStep:
         for optimizer in self.inputs.optimizers:
             optimizer.zero_grad()
         advantages = self._normalized(self._advantages(indices))
-        size = self._micro_batch_size or len(indices)
+        size = self._sizes_of_pieces(indices)
         stats: dict[int, Tensor] = {}
         for piece, advantage in zip(indices.split(size), advantages.split(size), strict=True):
             share = len(piece) / len(indices)
@@ -148,6 +151,13 @@ class EagerUpdateStep:
     def clip(self) -> None:
         for group in self._clip_groups:
             maths.clip_gradients([p.grad for p in group if p.grad is not None], self._max_grad_norm)
+
+    def _sizes_of_pieces(self, indices: Tensor) -> Any:
+        """A micro-batch never cuts a sequence, since the gradient would stop at the cut."""
+        most = self._micro_batch_size or len(indices)
+        if most >= len(indices) or (sequences := self.inputs.samples.sequences(indices, indices.device)) is None:
+            return most
+        return sequences.sizes_of_pieces(most)
 
     def _advantages(self, indices: Tensor) -> Tensor:
         return self.inputs.samples.fields["advantages"].index_select(0, indices).to(self._networks.device)
@@ -193,7 +203,7 @@ class _EagerBatchSource:
     The actor runs at once if the phase has an actor's term.
     """
 
-    _inner: Any  # the `distribution` attribute of the latest of SB3's distributions
+    _inner: Any = None  # the torch distribution in the latest of SB3's distributions
 
     def __init__(
         self,
@@ -215,6 +225,14 @@ class _EagerBatchSource:
         if terms & ACTOR_TERMS:
             self._evaluate(critic="value" in terms)
 
+    @cached_property
+    def _inputs(self) -> Inputs:
+        return self.samples.inputs(self.stored)
+
+    @cached_property
+    def _sequences(self) -> Sequences | None:
+        return self.samples.sequences(self._indices, self._networks.device)
+
     def stored(self, name: str) -> Tree:
         if name not in self._stored:
             device = self._networks.device
@@ -233,7 +251,7 @@ class _EagerBatchSource:
         if self._values is None:
             with torch.enable_grad():
                 if networks.custom_reason:
-                    self._values = networks.values(self.stored("observations"))
+                    self._values = networks.values(self._inputs)
                 else:
                     self._values = networks.heads.values(self.latent("critic")).flatten()
         return self._values
@@ -242,22 +260,23 @@ class _EagerBatchSource:
         if of not in self._latents:
             detach_trunk = of == "critic" and not self._trains_trunk
             with torch.enable_grad():
-                self._latents[of] = self._networks.latent(self.stored("observations"), of, detach_trunk)
+                self._latents[of] = self._networks.latent(self._inputs, of, detach_trunk, self._sequences)
         return self._latents[of]
 
     def distribution(self, old: bool) -> Distribution:
         networks = self._networks
         if old:
             with networks.old_weights.swapped_in():
-                return distributions.from_sb3(networks.distribution(self.stored("observations")).distribution)
+                return from_sb3(inner_of(networks.distribution(self._inputs, self._sequences)))
         with torch.enable_grad():
             if "actions" not in self.samples.missing:
                 self.actor()
-            elif networks.custom_reason:
-                self._inner = networks.distribution(self.stored("observations")).distribution
-            else:
-                self._inner = networks.heads.distribution(self.latent("actor")).distribution
-            return distributions.from_sb3(self._inner)
+            if self._inner is None and networks.custom_reason:
+                self._inner = inner_of(networks.distribution(self._inputs, self._sequences))
+            elif self._inner is None:
+                unmasked = networks.heads.distribution(self.latent("actor"))
+                self._inner = inner_of(apply_masks(unmasked, self._inputs.action_masks))
+            return from_sb3(self._inner)
 
     def policy(self) -> ActorCriticPolicy:
         return self._networks.policy
@@ -265,9 +284,9 @@ class _EagerBatchSource:
     def _evaluate(self, critic: bool) -> tuple[Tensor, Tensor]:
         with torch.enable_grad():  # a variant may ask first under no_grad, and then again for its loss
             log_prob, entropy, values = self._networks.evaluate(
-                self.stored("observations"), self.stored("actions"), critic, self._latents
+                self._inputs, self.stored("actions"), critic, self._latents, self._sequences
             )
-        self._inner = getattr(self._networks.policy.action_dist, "distribution", None)
+        self._inner = self._networks.latest_distribution()
         self._values = self._values if values is None else values
         self._actor = log_prob, entropy
         return self._actor

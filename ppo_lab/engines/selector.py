@@ -20,6 +20,7 @@ from ppo_lab.errors import NeedsRealData, UnsupportedError, UsageError, describe
 from ppo_lab.interfaces import STAGES, ActOutput, Engine, EngineContext, PhaseInputs, UpdateStep
 from ppo_lab.maths import GaeInputs
 from ppo_lab.policy.actor_critic import ActorCritic
+from ppo_lab.policy.recurrent import actor_critic_of
 from ppo_lab.settings.rules import max_steps
 from ppo_lab.settings.schema import check_own_settings
 from ppo_lab.utils.trees import Tree
@@ -43,6 +44,7 @@ class _Request(NamedTuple):
     batch_values: bool
     micro_batch_size: int | None
     precision: str
+    action_masks: bool
     n_envs: int
     max_steps: int
     rollout_bytes: int
@@ -54,7 +56,8 @@ class _Request(NamedTuple):
         steps = max_steps(model.n_steps, model.max_mult)
         buffer: Any = model.rollout_buffer
         settings = (model.engine, bool(model.batch_values), model.micro_batch_size, model.precision)
-        return cls(model.policy, *settings, model.n_envs, steps, buffer.stored_bytes(steps), buffer.holds_tensors)
+        sizes = model.n_envs, steps, buffer.stored_bytes(steps)
+        return cls(model.policy, *settings, bool(model.action_masks), *sizes, buffer.holds_tensors)
 
 
 class EngineSelector:
@@ -93,7 +96,7 @@ class EngineSelector:
 
     def networks_of(self, policy: ActorCriticPolicy) -> ActorCritic:
         """The engines' `ActorCritic`, or a new one if no engines have been chosen for this policy."""
-        return self.networks if self._detector and self.networks.policy is policy else ActorCritic(policy)
+        return self.networks if self._detector and self.networks.policy is policy else actor_critic_of(policy)
 
     def announce(self, say: Callable[[str], None] | None = None) -> None:
         """Say which engines run: once, and again for each new reason to use a slower one. By default it is logged."""
@@ -145,7 +148,7 @@ class EngineSelector:
             self._choose(model)
         elif self._real_observations is None and self.context.defers_values and not networks.only_builtin_layers:
             self._real_observations = observe()
-            probed = ActorCritic(networks.policy, networks.bf16, self.context.automatic, self._real_observations)
+            probed = actor_critic_of(networks.policy, networks.bf16, self.context.automatic, self._real_observations)
             if (reason := why_values_cannot_be_deferred(probed)) is not None:
                 self.stop_deferring(model, reason)
         self.announce()
@@ -203,7 +206,8 @@ class EngineSelector:
         self._recent_choices += 1
         request = self._request = _Request.of(model)
         automatic = request.engine == "auto"
-        networks = ActorCritic(request.policy, request.precision == "bf16", automatic, self._real_observations)
+        bf16 = request.precision == "bf16"
+        networks = actor_critic_of(request.policy, bf16, automatic, self._real_observations, request.action_masks)
         if self._variant.heads is not None and networks.heads is not self._variant.heads:
             raise UsageError(f"The variant {self._variant.name} was set up with another policy. Make a new model.")
         self.networks, defers = networks, request.batch_values and self._can_defer_values(networks)
@@ -218,7 +222,8 @@ class EngineSelector:
             request.micro_batch_size,
             chunk_size=min(networks.chunk_size, request.micro_batch_size or networks.chunk_size),
             defers_values=defers,
-            values_with_acting=not defers or networks.shares_weights,  # later, a shared trunk would run a second time
+            # Later, a shared trunk or an LSTM would run a second time.
+            values_with_acting=not defers or bool(networks.lstm_state_shape) or networks.shares_weights,
             has_tensor_envs=request.has_tensor_envs,
             keeps_changing=self._recent_choices > _MAX_RECENT_CHOICES,
         )

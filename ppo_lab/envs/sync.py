@@ -1,26 +1,53 @@
 """The `sync` backend, which steps its environments in this process."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from ppo_lab.envs.arrays import advance, copy_out, infos_from
 from ppo_lab.envs.factory import is_monitored, is_sb3_monitor
+from ppo_lab.envs.masks import METHOD, BackendWithMasks
 
 
-class SyncVecEnv(DummyVecEnv):
+class SyncVecEnv(DummyVecEnv, BackendWithMasks):
     """SB3's `DummyVecEnv`, without the deep copies in each step."""
 
+    def reset(self) -> VecEnvObs:
+        self._was_reset = True
+        return super().reset()
+
     def step_wait(self) -> VecEnvStepReturn:
-        return step_in_process(self, self.actions)
+        outcome = step_in_process(self, self.actions)
+        self._note_infos(outcome[3], outcome[2])
+        return outcome
+
+    def has_attr(self, attr_name: str) -> bool:
+        return self._offers_masks() if attr_name == METHOD else super().has_attr(attr_name)
+
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        if self._answers(method_name, method_args, method_kwargs):
+            return self._masks(indices)
+        return super().env_method(method_name, *method_args, indices=indices, **method_kwargs)
+
+    def has_mask_method(self) -> bool:
+        return self.envs[0].has_wrapper_attr(METHOD)
 
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         if is_sb3_monitor(wrapper_class):  # SB3 asks this to learn whether infos report episodes
             return [is_monitored(env) for env in self._get_target_envs(indices)]
         return super().env_is_wrapped(wrapper_class, indices)
+
+    def _call_mask_method(self) -> Sequence[Any]:
+        return super().env_method(METHOD)
+
+    def _latest_observations(self) -> Mapping[Any, Any]:
+        return self.buf_obs
 
 
 def step_in_process(env: DummyVecEnv, actions: Any, mask: np.ndarray | None = None) -> VecEnvStepReturn:

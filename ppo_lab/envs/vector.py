@@ -13,6 +13,7 @@ from gymnasium.wrappers.vector import NormalizeReward
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from ppo_lab.envs.factory import is_sb3_monitor
+from ppo_lab.policy.action_parts import assembled, by_part, is_hybrid
 from ppo_lab.utils.trees import leaves, take, tree_map
 
 
@@ -32,7 +33,7 @@ class GymnasiumVecEnv(VecEnv):
         self._resets_singly = self._mode is AutoresetMode.DISABLED or _takes_reset_mask(env)
         self.skips_steps = self._mode is AutoresetMode.NEXT_STEP and not self._resets_singly
         self.stepped = np.ones(env.num_envs, dtype=bool)
-        self._ended = ~self.stepped
+        self.ended = ~self.stepped
         self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=np.int64)
         self._start_time = time.time()
         if (cause := _why_rewards_are_not_raw(env)) is not None:
@@ -45,17 +46,18 @@ class GymnasiumVecEnv(VecEnv):
         self.reset_infos = _split(info, self.num_envs)
         self._reset_seeds()
         self._reset_options()
-        self._ended[:], self._returns[:], self._lengths[:] = False, 0, 0
+        self.ended[:], self._returns[:], self._lengths[:] = False, 0, 0
         return _copy(observations)
 
     def step_async(self, actions: np.ndarray) -> None:
-        self._actions = actions
+        space = self.action_space
+        self._actions = assembled(space, by_part(space, actions)) if is_hybrid(space) else actions
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, terminated, truncated, info = self.vector_env.step(self._actions)
         observations, rewards, terminated, truncated = map(_copy, (observations, rewards, terminated, truncated))
         infos = _split(info, self.num_envs)
-        self.stepped = ~self._ended
+        self.stepped = ~self.ended
         dones = np.logical_or(terminated, truncated) & self.stepped
         rewards = np.where(self.stepped, rewards, 0)
         self._returns += rewards
@@ -78,7 +80,7 @@ class GymnasiumVecEnv(VecEnv):
             each["TimeLimit.truncated"] = cut
         self._returns[dones], self._lengths[dones] = 0, 0
         if self.skips_steps:
-            self._ended = dones.copy()
+            self.ended = dones.copy()
         elif self._mode is not AutoresetMode.SAME_STEP and dones.any():
             self._reset_ended(observations, dones)
         return observations, rewards.astype(np.float32), dones, infos
@@ -89,6 +91,12 @@ class GymnasiumVecEnv(VecEnv):
     def get_images(self) -> Sequence[np.ndarray | None]:
         frames: Any = self.vector_env.render()
         return list(frames or [None] * self.num_envs)
+
+    def has_attr(self, attr_name: str) -> bool:
+        """Asking an `AsyncVectorEnv` for an attribute that it lacks would end its workers."""
+        base: Any = self.vector_env.unwrapped
+        is_gymnasiums = isinstance(base, (SyncVectorEnv, AsyncVectorEnv))
+        return all(base.call("has_wrapper_attr", attr_name)) if is_gymnasiums else hasattr(base, attr_name)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         base: Any = self.vector_env.unwrapped
@@ -109,7 +117,8 @@ class GymnasiumVecEnv(VecEnv):
         base = self._for_all(indices)
         if hasattr(base, "call"):
             return list(base.call(method_name, *method_args, **method_kwargs))
-        return [getattr(base, method_name)(*method_args, **method_kwargs)] * self.num_envs
+        result = getattr(base, method_name)(*method_args, **method_kwargs)
+        return list(result) if method_name == "action_masks" else [result] * self.num_envs
 
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         return [is_sb3_monitor(wrapper_class) for _ in self._get_indices(indices)]  # infos report episodes

@@ -16,13 +16,20 @@ from torch import Tensor, nn
 
 from ppo_lab.errors import NeedsRealData, UsageError
 from ppo_lab.policy import inspection
+from ppo_lab.policy.action_parts import choices_of
+from ppo_lab.policy.distributions import inner_of
 from ppo_lab.policy.heads import Heads
+from ppo_lab.policy.hybrid import env_action_space
+from ppo_lab.policy.masking import apply_masks, call_with_masks
+from ppo_lab.policy.sequences import LstmRunner, Sequences
 from ppo_lab.utils.snapshots import Snapshot, WeightsCopy
-from ppo_lab.utils.trees import Tree, leaves, length, space_tree, tree_map
+from ppo_lab.utils.trees import Inputs, Tree, leaves, length, space_tree, tree_map
 
 # Batched values are computed in chunks whose widest layer has about this many numbers: 16 MiB of floats.
 _CHUNK_NUMBERS = 2**22
 _MAX_CHUNK_SIZE = 8192
+# The key of the LSTMs' next states in what `act` returns.
+NEXT_STATES = "next_lstm_states"
 
 
 class ActorCritic:
@@ -30,14 +37,24 @@ class ActorCritic:
 
     It calls the policy's layers directly, with SB3's operators in SB3's order. If the user has customised the policy,
     so that `custom_reason` is set, it calls the policy's own methods instead.
+
+    Its methods take (n, ...) observations, or `Inputs` that also hold action masks or an LSTM's states. `sequences`
+    serves the subclass in `recurrent.py`, and is None here.
     """
 
     def __init__(
-        self, policy: ActorCriticPolicy, bf16: bool = False, channels_last: bool = False, observed: Tree = None
+        self,
+        policy: ActorCriticPolicy,
+        bf16: bool = False,
+        channels_last: bool = False,
+        observed: Tree = None,
+        masked: bool = False,
     ) -> None:
         """`observed` are some real observations, which trials then use instead of made-up ones."""
         self.policy = policy
         self.observed = observed
+        self.mask_size = sum(choices_of(env_action_space(policy))) if masked else 0
+        """The number of entries in an action mask, or 0 without masks."""
         self.needs_real_observations = False
         """Whether a trial on made-up observations should be repeated on real ones."""
         self.device = policy.device
@@ -61,24 +78,31 @@ class ActorCritic:
     def _scales_bytes(self) -> bool:
         return self.policy.normalize_images and is_image_space(self.policy.observation_space)
 
-    def act(self, observations: Tree, with_values: bool) -> dict[str, Tensor]:
-        """Sample actions for (n, ...) observations. Returns the fields that are `from_policy` in `fields.step_fields`.
+    @property
+    def lstm_state_shape(self) -> tuple[int, ...]:
+        """The shape of one environment's LSTM states. It is empty without an LSTM."""
+        return ()
+
+    def running_lstms_with(self, runner: LstmRunner) -> AbstractContextManager[None]:
+        """A context in which any LSTM runs in a graph engine's own way."""
+        return nullcontext()
+
+    def act(self, inputs: Tree, with_values: bool) -> dict[str, Tensor]:
+        """Sample actions. Returns the fields that are `from_policy` in `fields.step_fields`, and any `NEXT_STATES`.
 
         The actions have the action space's shape. The values are left out unless they are asked for, or come anyway.
         """
         if self.custom_reason:
-            with self._autocast():
-                actions, values, log_probs = map(self._full, self.policy(observations))
-            return {"actions": actions, "log_probs": log_probs, "values": values.flatten()}
-        latent_pi, latent_vf = self._latents(observations, actor=True, critic=with_values)
-        outputs = {"values": self.heads.values(latent_vf).flatten()} if with_values else {}
-        distribution = self.heads.distribution(latent_pi)
-        actions = distribution.sample()
-        outputs["actions"] = actions.reshape(-1, *self.policy.action_space.shape or ())
-        return outputs | {"log_probs": distribution.log_prob(actions)}
+            return self._named(*self._call("forward", inputs, None))
+        return self._sample(*self._latents(inputs, True, with_values, False, None), Inputs.of(inputs).action_masks)
 
     def evaluate(
-        self, observations: Tree, actions: Tensor, critic: bool, latents: dict[str, Tensor] | None = None
+        self,
+        inputs: Tree,
+        actions: Tensor,
+        critic: bool,
+        latents: dict[str, Tensor] | None = None,
+        sequences: Sequences | None = None,
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """These actions' (n,) log-probabilities, the entropies, and the values if asked for or computed anyway.
 
@@ -86,29 +110,29 @@ class ActorCritic:
         """
         values: Tensor | None
         if self.custom_reason:
-            with self._autocast():
-                values, log_prob, entropy = self.policy.evaluate_actions(observations, actions)
+            values, log_prob, entropy = self._call("evaluate_actions", inputs, sequences, actions)
             values = self._full(values).flatten()
         else:
             latents = {} if latents is None else latents
             wanted = {"actor": "actor" not in latents, "critic": critic and "critic" not in latents}
             if any(wanted.values()):
-                found = zip(wanted, self._latents(observations, *wanted.values()), strict=True)
+                found = zip(
+                    wanted, self._latents(inputs, wanted["actor"], wanted["critic"], False, sequences), strict=True
+                )
                 latents |= {name: latent for name, latent in found if latent is not None}
-            distribution = self.heads.distribution(latents["actor"])
+            distribution = apply_masks(self.heads.distribution(latents["actor"]), Inputs.of(inputs).action_masks)
             log_prob = distribution.log_prob(actions)
             values = self.heads.values(latents["critic"]).flatten() if critic else None
             entropy = distribution.entropy()
         return self._full(log_prob), self._full(-log_prob if entropy is None else entropy), values
 
-    def values(self, observations: Tree) -> Tensor:
+    def values(self, inputs: Tree) -> Tensor:
         """(n,) values."""
         if self.custom_reason:
-            with self._autocast():
-                return self._full(self.policy.predict_values(observations)).flatten()
-        return self.heads.values(self.latent(observations, "critic")).flatten()
+            return self._full(self._call("predict_values", inputs, None)).flatten()
+        return self.heads.values(self.latent(inputs, "critic")).flatten()
 
-    def latent(self, observations: Tree, of: str, detach_trunk: bool = False) -> Tensor:
+    def latent(self, inputs: Tree, of: str, detach_trunk: bool = False, sequences: Sequences | None = None) -> Tensor:
         """The last hidden layer of the "actor" or the "critic".
 
         With `detach_trunk`, no gradient flows into a features extractor that the two share.
@@ -116,14 +140,18 @@ class ActorCritic:
         if self.custom_reason:
             method = "get_distribution" if of == "actor" else "predict_values"
             with self._autocast():
-                return self._full(self.heads.require_latent(self.heads.call(method, observations)[1], of, method))
-        return self._latents(observations, of == "actor", of == "critic", detach_trunk)[of == "critic"]
+                latents = self.heads.call(method, *self._arguments(method, inputs, sequences))[1]
+            return self._full(self.heads.require_latent(latents, of, method))
+        return self._latents(inputs, of == "actor", of == "critic", detach_trunk, sequences)[of == "critic"]
 
-    def distribution(self, observations: Tree) -> Distribution:
+    def distribution(self, inputs: Tree, sequences: Sequences | None = None) -> Distribution:
         if self.custom_reason:
-            with self._autocast():
-                return self.policy.get_distribution(observations)
-        return self.heads.distribution(self.latent(observations, "actor"))
+            return self._call("get_distribution", inputs, sequences)
+        return apply_masks(self.heads.distribution(self.latent(inputs, "actor")), Inputs.of(inputs).action_masks)
+
+    def latest_distribution(self) -> Any:
+        """The torch distribution behind the last call of `evaluate`, for `from_sb3`. None if it was not kept."""
+        return inner_of(self.policy.action_dist)
 
     def set_training_mode(self, training: bool) -> None:
         if self.runs_users_code:
@@ -179,6 +207,16 @@ class ActorCritic:
 
         return tree_map(draw, space_tree(self.policy.observation_space))
 
+    def example_inputs(self, n: int) -> Tree:
+        """`example`, with masks that allow everything and with empty states, where the networks need those."""
+        inputs = Inputs(self.example(n))
+        if self.mask_size:
+            inputs = inputs._replace(action_masks=torch.ones((n, self.mask_size), dtype=torch.bool, device=self.device))
+        if self.lstm_state_shape:
+            states = torch.zeros((n, *self.lstm_state_shape), device=self.device)
+            inputs = inputs._replace(lstm_states=states, episode_starts=states.new_zeros(n))
+        return inputs if self.mask_size or self.lstm_state_shape else inputs.observations
+
     @cached_property
     def shares_weights(self) -> bool:
         """Whether any parameter serves both the actor and the critic. For a custom policy, the first read runs it."""
@@ -211,11 +249,11 @@ class ActorCritic:
         with Snapshot(self.code_owners, self.device, self.heads.state()), torch.enable_grad():
             policy.set_training_mode(False)
             n = 2 if self.observed is None else length(self.observed)
-            observations = self.example(n)
+            inputs = self.example_inputs(n)
             try:
-                actions = self.act(observations, with_values=True)["actions"].detach()
+                actions = self.act(inputs, with_values=True)["actions"].detach()
                 actions = actions if self.discrete_actions else actions.reshape(n, -1).float()
-                log_prob, _, values = self.evaluate(observations, actions, critic=True)
+                log_prob, _, values = self.evaluate(inputs, actions, critic=True)
             except Exception as error:
                 if self.observed is None and not isinstance(error, UsageError):
                     raise NeedsRealData from error
@@ -223,8 +261,38 @@ class ActorCritic:
             assert values is not None
             return reachable(log_prob, trained), reachable(values, trained)
 
-    def _latents(self, observations: Tree, actor: bool, critic: bool, detach_trunk: bool = False) -> tuple[Any, Any]:
+    def _call(self, method: str, inputs: Tree, sequences: Sequences | None, *actions: Tensor) -> Any:
+        """Call one of a customised policy's own methods."""
+        observations, masks, *_ = Inputs.of(inputs)
+        function = self.policy if method == "forward" else getattr(self.policy, method)
+        with self._autocast():
+            return call_with_masks(
+                self.policy, None if method == "predict_values" else masks, function, observations, *actions
+            )
+
+    def _arguments(self, method: str, inputs: Tree, sequences: Sequences | None) -> tuple[Any, ...]:
+        """What a method of the policy takes, apart from actions and masks."""
+        return (Inputs.of(inputs).observations,)
+
+    def _named(self, actions: Tensor, values: Tensor, log_probs: Tensor) -> dict[str, Tensor]:
+        """The results of a policy's `forward`, as `act` returns them."""
+        outputs = {"actions": actions, "log_probs": log_probs, "values": values.flatten()}
+        return {name: self._full(output) for name, output in outputs.items()}
+
+    def _sample(self, latent_pi: Tensor, latent_vf: Tensor | None, masks: Tensor | None) -> dict[str, Tensor]:
+        outputs = {} if latent_vf is None else {"values": self.heads.values(latent_vf).flatten()}
+        distribution = apply_masks(self.heads.distribution(latent_pi), masks)
+        actions = distribution.sample()
+        outputs["actions"] = actions.reshape(-1, *self.policy.action_space.shape or ())
+        return outputs | {"log_probs": distribution.log_prob(actions)}
+
+    def _latents(
+        self, inputs: Tree, actor: bool, critic: bool, detach_trunk: bool, sequences: Sequences | None
+    ) -> tuple[Any, Any]:
         """The last hidden layers of the actor and of the critic. One that is not asked for is None."""
+        return self._hidden_layers(*self._features(Inputs.of(inputs).observations, actor, critic, detach_trunk))
+
+    def _features(self, observations: Tree, actor: bool, critic: bool, detach_trunk: bool) -> tuple[Any, Any]:
         policy = self.policy
         if self._channels_last:
             observations = tree_map(_channels_last, observations)
@@ -237,12 +305,16 @@ class ActorCritic:
         with self._autocast():
             if policy.share_features_extractor:
                 with torch.no_grad() if detach_trunk else nullcontext():
-                    for_actor = for_critic = features(policy.features_extractor)
-            else:
-                for_actor = features(policy.pi_features_extractor) if actor else None
-                for_critic = features(policy.vf_features_extractor) if critic else None
-            latent_pi = policy.mlp_extractor.policy_net(for_actor) if actor else None
-            latent_vf = policy.mlp_extractor.value_net(for_critic) if critic else None
+                    shared = features(policy.features_extractor)
+                return shared if actor else None, shared if critic else None
+            for_actor = features(policy.pi_features_extractor) if actor else None
+            return for_actor, features(policy.vf_features_extractor) if critic else None
+
+    def _hidden_layers(self, for_actor: Tensor | None, for_critic: Tensor | None) -> tuple[Any, Any]:
+        layers = self.policy.mlp_extractor
+        with self._autocast():
+            latent_pi = None if for_actor is None else layers.policy_net(for_actor)
+            latent_vf = None if for_critic is None else layers.value_net(for_critic)
         # The last layers and the distribution stay in full precision: a ratio near 1 needs more than 8 bits.
         return self._full(latent_pi), self._full(latent_vf)
 

@@ -11,7 +11,7 @@ from ppo_lab.policy.inspection import DISTRIBUTION_RESULTS
 
 # The parts of a policy that no action depends on. A shared extractor is also listed under the actor's names.
 _NOT_THE_ACTOR = re.compile(
-    r"(value_net|vf_features_extractor|predict_values|optimizer\w*"
+    r"(value_net|vf_features_extractor|lstm_critic|critic|predict_values|optimizer\w*"
     r"|mlp_extractor\.(value_net|latent_dim_vf|forward_critic))(\.|$)"
 )
 _TENSOR_TABLES = ("_parameters", "_buffers")

@@ -45,7 +45,7 @@ class Heads:
         """Make the policy's own methods use the hooks, so that `predict` and callbacks see the policy that trains."""
         policy, attributes = self.policy, vars(self.policy)
         if "action_distribution" in self.owners:
-            if policy.use_sde:
+            if getattr(policy, "use_sde", False):
                 raise UsageError(f"{self._who('action_distribution')} takes the place of gSDE. Turn use_sde off.")
             attributes["save"] = DisabledMethod(
                 "A file of the policy alone would load without the variant's distribution. Save the model."
@@ -78,9 +78,7 @@ class Heads:
         if "action_distribution" not in self.owners:
             return self.policy._get_action_dist_from_latent(latent)
         result, who = self._run("action_distribution", latent), self._who("action_distribution")
-        wrapped = VariantDistribution(result, len(latent), self.policy.action_space, who)
-        vars(self.policy.action_dist)["distribution"] = wrapped.distribution  # where SB3 keeps the latest
-        return wrapped
+        return VariantDistribution(result, len(latent), self.policy, who)
 
     def values(self, latent: Tensor) -> Tensor:
         """Their shape is (n, 1), as `value_net` gives them."""

@@ -5,6 +5,9 @@ from functools import lru_cache
 from inspect import isfunction, unwrap
 from typing import Any
 
+from sb3_contrib.common.maskable import distributions as maskable_distributions
+from sb3_contrib.common.maskable import policies as maskable
+from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common import distributions, policies
 from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import Tensor, nn
@@ -12,18 +15,38 @@ from torch.distributions import Bernoulli, Categorical, Normal
 
 from ppo_lab.errors import UsageError, is_users_file
 from ppo_lab.policy.heads import InstalledMethod
+from ppo_lab.policy.hybrid import HybridDistribution
 
-_POLICIES = (policies.ActorCriticPolicy, policies.ActorCriticCnnPolicy, policies.MultiInputActorCriticPolicy)
+_POLICIES = (
+    policies.ActorCriticPolicy,
+    policies.ActorCriticCnnPolicy,
+    policies.MultiInputActorCriticPolicy,
+    maskable.MaskableActorCriticPolicy,
+    maskable.MaskableActorCriticCnnPolicy,
+    maskable.MaskableMultiInputActorCriticPolicy,
+)
 _DISTRIBUTIONS = (
     distributions.CategoricalDistribution,
     distributions.MultiCategoricalDistribution,
     distributions.BernoulliDistribution,
     distributions.DiagGaussianDistribution,
     distributions.StateDependentNoiseDistribution,
+    maskable_distributions.MaskableCategoricalDistribution,
+    maskable_distributions.MaskableMultiCategoricalDistribution,
+    maskable_distributions.MaskableBernoulliDistribution,
+    HybridDistribution,
+)
+# A subclass of a recurrent policy that overrides none of these only builds other layers.
+_RECURRENT_METHODS = (
+    *("forward", "evaluate_actions", "get_distribution", "predict_values"),
+    *("extract_features", "_process_sequence", "__call__"),
 )
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # SB3's distributions set these on each forward pass, or when gSDE draws its noise.
-DISTRIBUTION_RESULTS = {"distribution", "weights_dist", "exploration_mat", "exploration_matrices", "gaussian_actions"}
+DISTRIBUTION_RESULTS = {
+    *("distribution", "distributions"),
+    *("weights_dist", "exploration_mat", "exploration_matrices", "gaussian_actions"),
+}
 GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
 
 
@@ -32,7 +55,10 @@ def why_custom(policy: policies.ActorCriticPolicy) -> str | None:
 
     None if its layers can be called directly.
     """
-    if type(policy) not in _POLICIES:
+    if isinstance(policy, RecurrentActorCriticPolicy):
+        if reason := _why_custom_recurrent(policy):
+            return reason
+    elif type(policy) not in _POLICIES:
         return f"the policy class {type(policy).__name__} is not one of SB3's"
     if type(policy.action_dist) not in _DISTRIBUTIONS:
         return f"the distribution {type(policy.action_dist).__name__} is not one of SB3's"
@@ -42,6 +68,16 @@ def why_custom(policy: policies.ActorCriticPolicy) -> str | None:
     if policy.share_features_extractor and len(extractors) > 1:
         return "a shared features extractor was replaced in some places only"
     return why_hooked(policy)
+
+
+def _why_custom_recurrent(policy: RecurrentActorCriticPolicy) -> str | None:
+    for name in _RECURRENT_METHODS:
+        if getattr(type(policy), name) is not getattr(RecurrentActorCriticPolicy, name):
+            return f"the policy class {type(policy).__name__} overrides {name}"
+    for lstm in (policy.lstm_actor, policy.lstm_critic):
+        if lstm is not None and type(lstm) is not nn.LSTM:
+            return f"the recurrent layer {type(lstm).__name__} is not torch's LSTM"
+    return None
 
 
 def why_hooked(policy: policies.ActorCriticPolicy) -> str | None:
@@ -107,7 +143,7 @@ def _members(owner: object, only: Iterable[str] | None) -> Iterable[tuple[str, o
 
 
 def are_builtin(modules: Iterable[nn.Module]) -> bool:
-    """Whether all these modules are of classes from torch or SB3."""
+    """Whether all these modules are of classes from torch, SB3, sb3-contrib or this package."""
     return all(_from_library(type(module)) for module in modules)
 
 
@@ -118,7 +154,14 @@ def is_library_code(owner: object) -> bool:
 
 def _from_library(kind: type) -> bool:
     return kind.__module__.startswith(
-        ("torch.nn.modules.", "torch.optim.", "torch.distributions.", "stable_baselines3.")
+        (
+            "torch.nn.modules.",
+            "torch.optim.",
+            "torch.distributions.",
+            "stable_baselines3.",
+            "sb3_contrib.",
+            "ppo_lab.policy.",
+        )
     )
 
 

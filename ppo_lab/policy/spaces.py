@@ -1,10 +1,13 @@
 """Translates the spaces that SB3 refuses or misreads into ones that it handles."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
+
+from ppo_lab.policy.action_parts import flat_space, is_hybrid, structured
 
 Convert = Callable[[Any], Any]
 
@@ -26,11 +29,18 @@ class SpaceTranslation(NamedTuple):
 
     @property
     def needed(self) -> bool:
-        return self.to_policy is not _same or self.to_env is not _same
+        return self.changes_observations or self.to_env is not _same
+
+    @property
+    def changes_observations(self) -> bool:
+        return self.to_policy is not _same
 
 
 def translate(observation_space: spaces.Space[Any], action_space: spaces.Space[Any]) -> SpaceTranslation:
-    """Make discrete values count from 0, flatten discrete arrays, and turn a tuple into a dict keyed "0", "1", ..."""
+    """Make discrete values count from 0, and flatten discrete arrays and hybrid actions.
+
+    A tuple of observations becomes a dict keyed "0", "1", ...
+    """
     observations, to_policy = _observations(observation_space)
     actions, to_env = _actions(action_space)
     return SpaceTranslation(observations, actions, to_policy, to_env)
@@ -44,7 +54,9 @@ def _observations(space: spaces.Space[Any], in_tuple: bool = False) -> tuple[spa
         if not is_tuple and all(convert is _same for _, convert in parts.values()):
             return space, _same
         named = spaces.Dict([(str(key), part) for key, (part, _) in parts.items()])
-        return named, lambda value: {str(key): convert(np.asarray(value[key])) for key, (_, convert) in parts.items()}
+        return named, lambda value: {
+            str(key): convert(np.asarray(value[key])) for key, (_, convert) in parts.items() if is_tuple or key in value
+        }
     if isinstance(space, spaces.Discrete) and space.start != 0:
         start = int(space.start)
         return spaces.Discrete(int(space.n)), lambda value: np.asarray(value, dtype=np.int64) - start
@@ -59,6 +71,8 @@ def _observations(space: spaces.Space[Any], in_tuple: bool = False) -> tuple[spa
 
 def _actions(space: spaces.Space[Any]) -> tuple[spaces.Space[Any], Convert]:
     shape = space.shape or ()
+    if is_hybrid(space):
+        return flat_space(space), partial(structured, space)
     if isinstance(space, spaces.Discrete) and space.start != 0:
         return spaces.Discrete(int(space.n)), lambda value: (value + int(space.start)).astype(space.dtype)
     if isinstance(space, spaces.MultiDiscrete) and _is_shifted_or_nested(space):

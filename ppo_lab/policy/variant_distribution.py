@@ -14,7 +14,9 @@ from torch import Tensor
 from torch import distributions as td
 
 from ppo_lab.errors import UsageError
-from ppo_lab.policy.distributions import Bernoulli, Categorical, multi_categorical
+from ppo_lab.policy.action_parts import choices_of
+from ppo_lab.policy.distributions import Bernoulli, Categorical, masked, multi_categorical
+from ppo_lab.policy.hybrid import Hybrid, env_action_space
 
 # The share of a bounded range that is kept free at each end. At the very end, a density is often 0 or infinite.
 _MARGIN = 1e-6
@@ -25,7 +27,8 @@ class VariantDistribution(sb3.Distribution):
 
     distribution: td.Distribution
 
-    def __init__(self, given: object, n: int, space: spaces.Space[Any], who: str) -> None:
+    def __init__(self, given: object, n: int, policy: Any, who: str) -> None:
+        space, self._policy = policy.action_space, policy
         if not isinstance(given, td.Distribution):
             raise UsageError(f"{who} must return a torch Distribution, not {type(given).__name__}.")
         shape = space.shape or ()
@@ -38,7 +41,18 @@ class VariantDistribution(sb3.Distribution):
         self.distribution, self._who = completed(given), who
         if not isinstance(space, spaces.Box):
             self._fit_to_choices(space)
+        elif type(given).__module__.startswith("torch.") and choices_of(hybrid := env_action_space(policy)):
+            self._require_discrete(self.distribution, hybrid)
+        self._keep(self.distribution)
         self._dtype = torch.int64 if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) else torch.float32
+
+    def apply_masking(self, masks: Any) -> None:
+        given, device = self.distribution, self._policy.device
+        masks = torch.as_tensor(masks, dtype=torch.bool, device=device).reshape(*given.batch_shape, -1)
+        choices = choices_of(env_action_space(self._policy))
+        if (made := given.masked(masks) if isinstance(given, Hybrid) else masked(given, masks, choices)) is None:
+            raise UsageError(f"With action masks, {self._who} must return a Categorical, not {type(given).__name__}.")
+        self._keep(made)
 
     def log_prob(self, actions: Tensor) -> Tensor:
         actions = actions.float() if isinstance(self.distribution, td.Bernoulli) else actions
@@ -62,12 +76,20 @@ class VariantDistribution(sb3.Distribution):
                 "a subclass with a `mode` property."
             ) from error
 
+    def _keep(self, distribution: td.Distribution) -> None:
+        """SB3 keeps the latest distribution in the policy's `action_dist`."""
+        self.distribution = vars(self._policy.action_dist)["distribution"] = distribution
+
+    def _require_discrete(self, distribution: td.Distribution, space: spaces.Space[Any]) -> None:
+        if not _support(distribution, td.constraints.boolean).is_discrete:
+            raise UsageError(f"{self._who} returned a continuous distribution, and the action space is {space}.")
+
     def _fit_to_choices(self, space: spaces.Space[Any]) -> None:
         """A dimension with fewer choices than the widest has its spare logits masked."""
         outer: Any = self.distribution
         inner = outer.base_dist if type(outer) is td.Independent else outer
-        if not isinstance(inner, _Transformed) and not _support(inner, td.constraints.boolean).is_discrete:
-            raise UsageError(f"{self._who} returned a continuous distribution, and the action space is {space}.")
+        if not isinstance(inner, _Transformed):
+            self._require_discrete(inner, space)
         if type(inner) is not Categorical:
             return
         sizes = np.ravel(vars(space).get("nvec", space.n if isinstance(space, spaces.Discrete) else 2)).tolist()

@@ -68,8 +68,8 @@ def refresh_advantages(buffer: Buffer, engines: EngineSelector) -> None:
         own, cuts = _own_rewards(buffer, networks.device)
         if cuts is not None:
             _write_rewards(buffer, own, cuts._replace(added=cuts.gamma * values(cuts.final_observations)))
-        buffer.overwrite("values", values(buffer.observations_between(0, buffer.buffer_size)).view_as(own))
-        last_values = values(tree_map(torch.as_tensor, details.last_observations))
+        buffer.overwrite("values", values(buffer.critic_inputs_between(0, buffer.buffer_size)).view_as(own))
+        last_values = values(tree_map(torch.as_tensor, details.last_inputs))
         buffer.compute_returns_and_advantage(last_values, details.last_dones)
 
 

@@ -10,23 +10,23 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
-from stable_baselines3.common.type_aliases import DictRolloutBufferSamples, RolloutBufferSamples
 from torch import Tensor
 
 from ppo_lab.engines.selector import EngineSelector
 from ppo_lab.errors import UsageError
 from ppo_lab.fields import EXTRAS, Field, FlatRollout, step_fields
 from ppo_lab.policy.inspection import patched_method
+from ppo_lab.policy.sequences import RolloutShape
 from ppo_lab.rollout.advantages import estimate_advantages, explained_variance
 from ppo_lab.rollout.details import Bootstraps, RolloutDetails
 from ppo_lab.rollout.device_storage import DeviceStorage
+from ppo_lab.rollout.minibatches import SB3_MINIBATCH, sb3_minibatches
 from ppo_lab.rollout.values import Critic, DeferredCritic
-from ppo_lab.utils.trees import Tree, leaves, length, space_tree, take, tree_map
+from ppo_lab.utils.trees import Inputs, Tree, leaves, length, space_tree, take, tree_map
 from ppo_lab.variant.combined import CombinedVariant
 
-# The fields of SB3's minibatches, in their order, and all the fields that SB3's `reset` allocates.
-_SB3_MINIBATCH = ("observations", "actions", "values", "log_probs", "advantages", "returns")
-_SB3_FIELDS = (*_SB3_MINIBATCH, "rewards", "episode_starts")
+# The fields that SB3's `reset` allocates.
+_SB3_FIELDS = (*SB3_MINIBATCH, "rewards", "episode_starts")
 _SB3_METHODS = ("add", "get", "reset", "compute_returns_and_advantage", "_get_samples", "to_torch")
 
 
@@ -37,6 +37,7 @@ class Truncations(NamedTuple):
     envs: Any
     gamma: Any
     final_observations: Tree
+    """With an LSTM, they are `Inputs` that also hold its states after that step."""
 
 
 class _CompletedOnRead:
@@ -61,7 +62,7 @@ class _CompletedOnRead:
 class Buffer(RolloutBuffer):
     """Holds one rollout in NumPy arrays. `HostCollector` fills it, and the update reads it through `flatten`.
 
-    Each entry of `fields.step_fields` is an attribute of shape (steps, n_envs, ...), and keeps that shape after `get`.
+    Each entry of `fields` is an attribute of shape (steps, n_envs, ...), and keeps that shape after `get`.
     A rollout goes through `open`, `start_collecting`, `store` for each step, `stop_collecting`, `complete_values`,
     `close` and `compute_returns_and_advantage`. This class reads `vars(self)` where a read must have no side effect.
     """
@@ -71,6 +72,10 @@ class Buffer(RolloutBuffer):
     rewards: Any = _CompletedOnRead()
     valid: Any
     """Which samples are trained on."""
+    action_masks: Any
+    lstm_states: Any
+    input_fields: Mapping[str, Field] = {}
+    """The fields that the networks are given beside the observations."""
     holds_tensors = False
     max_steps = 0
     usual_count: int | None = None
@@ -86,7 +91,13 @@ class Buffer(RolloutBuffer):
 
     @cached_property
     def fields(self) -> dict[str, Field]:
-        return step_fields(self.action_space)
+        return step_fields(self.action_space) | dict(self.input_fields)
+
+    def use_input_fields(self, fields: Mapping[str, Field]) -> None:
+        """Call this before `open`."""
+        if fields != self.input_fields:
+            self.input_fields = fields
+            vars(self).pop("fields", None)
 
     @cached_property
     def details(self) -> RolloutDetails:
@@ -179,7 +190,7 @@ class Buffer(RolloutBuffer):
         assert self._critic is not None
         critic = self._critic.as_at_collection(policy_changed)
         if (start := self._valued_steps) < steps:
-            values = critic(self.observations_between(start, steps))
+            values = critic(self.critic_inputs_between(start, steps))
             vars(self)["values"][start:steps] = self._converted(values).reshape(-1, self.n_envs)
             self._valued_steps = steps
         self._bootstrap(critic)
@@ -224,17 +235,20 @@ class Buffer(RolloutBuffer):
     def get(self, batch_size: int | None = None) -> Generator[Any, None, None]:
         """Minibatches of the valid samples, in SB3's order, for users' code. Our update does not call this."""
         assert self.full, "The rollout is still being collected."
-        samples = self.flatten(upload=False)
-        order = torch.as_tensor(samples.shuffled(len(samples.indices)))
-        fields = [samples.fields[name] for name in _SB3_MINIBATCH]
-        kind = DictRolloutBufferSamples if isinstance(fields[0], dict) else RolloutBufferSamples
-        for indices in order.split(batch_size or len(order)):
-            yield kind(*(tree_map(lambda leaf: leaf.to(self.device), take(field, indices)) for field in fields))
+        yield from sb3_minibatches(self.flatten(upload=False), batch_size, self.device)
 
     def observations_between(self, start: int, stop: int) -> Tree:
         """The observations of a range of steps as (samples, ...) tensors, from the device if they are there."""
         flat = self._uploaded if self._is_uploaded(stop) else self._flat_observations()
         return take(flat, slice(start * self.n_envs, stop * self.n_envs))
+
+    def critic_inputs_between(self, start: int, stop: int) -> Tree:
+        """The same, in `Inputs` with the stored states if the policy is recurrent."""
+        observations = self.observations_between(start, stop)
+        if "lstm_states" not in self.input_fields:
+            return observations
+        stored = (torch.as_tensor(field[start:stop]).flatten(0, 1) for field in (self.lstm_states, self.episode_starts))
+        return Inputs(observations, None, *stored)
 
     def some_observations(self, count: int) -> Tree:
         """Copies of up to `count` observations from all over the rollout, in the shapes that the policy is given."""
@@ -306,7 +320,10 @@ class Buffer(RolloutBuffer):
         return tensor.cpu().numpy()
 
     def _flat_rollout(self, fields: Mapping[str, Tree], indices: Any) -> FlatRollout:
-        return FlatRollout(fields, indices, self.max_steps * self.n_envs, ragged=len(indices) != self.usual_count)
+        ragged, shape = len(indices) != self.usual_count, None
+        if "lstm_states" in fields:
+            shape = RolloutShape(self.max_steps if ragged else len(indices) // self.n_envs, self.n_envs, not ragged)
+        return FlatRollout(fields, indices, self.max_steps * self.n_envs, ragged, shape=shape)
 
     def _is_uploaded(self, steps: int) -> bool:
         return not self._exposed and self._uploaded_steps >= steps > 0

@@ -61,11 +61,17 @@ def is_idle(callback: BaseCallback) -> bool:
 
 def runs_users_code(callback: BaseCallback | None) -> bool:
     """Whether a callback, or one that it calls, is neither SB3's nor ours, and so might change the networks."""
-    if callback is None or is_idle(callback):
-        return False
-    if type(callback) is ConvertCallback or not type(callback).__module__.startswith(
-        ("stable_baselines3.", "ppo_lab.")
-    ):
-        return True
-    inner = [getattr(callback, name, None) for name in ("callback", "callback_on_new_best")]
-    return any(map(runs_users_code, [*inner, *getattr(callback, "callbacks", ())]))
+    libraries = ("stable_baselines3.", "sb3_contrib.", "ppo_lab.")
+    return any(
+        not is_idle(each) and (type(each) is ConvertCallback or not type(each).__module__.startswith(libraries))
+        for each in callbacks_in(callback)
+    )
+
+
+def callbacks_in(callback: BaseCallback | None) -> Iterator[BaseCallback]:
+    """A callback, and those that it calls."""
+    if callback is not None:
+        yield callback
+        inner = [getattr(callback, name, None) for name in ("callback", "callback_on_new_best")]
+        for each in (*inner, *getattr(callback, "callbacks", ())):
+            yield from callbacks_in(each)

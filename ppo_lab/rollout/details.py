@@ -40,7 +40,8 @@ class RolloutDetails:
     extras: dict[str, Tensor] = field(default_factory=dict)
     stepped: Any = None
     """(steps, n_envs) booleans: where an environment took a step, and was not paused."""
-    last_observations: Tree = None
+    last_inputs: Tree = None
+    """What the critic was given after the last step."""
     last_values: Tensor | None = None
     last_dones: Any = None
     readers: WeakSet[Any] = field(default_factory=WeakSet)

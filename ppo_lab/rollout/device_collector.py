@@ -13,6 +13,9 @@ from torch import Tensor
 from ppo_lab.engines.selector import EngineSelector
 from ppo_lab.envs.tensor.batched import infos_of
 from ppo_lab.errors import NanOutputs
+from ppo_lab.policy.action_parts import choices_of
+from ppo_lab.policy.masking import MaskCheck
+from ppo_lab.policy.sequences import to_rnn_states
 from ppo_lab.rollout.callbacks import Lazy
 from ppo_lab.rollout.finite import FiniteCheck, bad_number, first_bad
 from ppo_lab.rollout.tensor_buffer import TensorBuffer
@@ -43,7 +46,7 @@ class DeviceCollector:
         self._timesteps = [model.num_timesteps]  # before the first step, and after each
         # At a reset, VecNormalize turns one infinity into NaN for every replica. This checks its raw input too.
         check.step(model._last_obs, None, model.num_timesteps)
-        self._device_step.start(model._last_obs, model._last_episode_starts)
+        self._device_step.start(model._last_obs, model._last_episode_starts, model._lab_trainer.lstm_states)
 
     def step(self, active: np.ndarray | None) -> int:
         if active is not None and (mask := self._device_step.active) is not None:
@@ -60,8 +63,10 @@ class DeviceCollector:
         device_step, buffer, step = self._device_step, self._buffer, self._buffer.pos
         device_step.env.save()  # the callback may evaluate, and then needs the normaliser's current statistics
 
+        to_env = self._model._lab_trainer.translation(self._model).to_env
+
         def actions() -> Tensor:
-            space: Any = self._model.action_space
+            space: Any = buffer.action_space
             stored = torch.as_tensor(buffer.actions[step]).view(-1, *space.shape)
             return stored.to(torch.float32 if hasattr(space, "low") else torch.int64)
 
@@ -75,7 +80,7 @@ class DeviceCollector:
 
         computed: dict[str, Callable[[], Any]] = {
             "actions": lambda: to_numpy(actions()),
-            "clipped_actions": lambda: to_numpy(device_step.within_bounds(actions())),
+            "clipped_actions": lambda: to_env(to_numpy(device_step.within_bounds(actions()))),
             "new_obs": lambda: to_numpy(device_step.observations),
             "rewards": lambda: to_numpy(device_step.transition(step).rewards),
             "dones": lambda: to_numpy(device_step.transition(step).dones),
@@ -84,6 +89,11 @@ class DeviceCollector:
             "values": values,
             "log_probs": lambda: torch.as_tensor(buffer.log_probs[step]).clone(),
         }
+        if "action_masks" in buffer.input_fields:
+            computed["action_masks"] = lambda: to_numpy(buffer.action_masks[step])
+        if (states := device_step.lstm_states) is not None:
+            computed["lstm_states"] = lambda: to_rnn_states(states.clone())
+            computed["episode_starts"] = lambda: torch.as_tensor(buffer.episode_starts[step]).clone()
         return {"n_steps": step} | {name: Lazy(compute) for name, compute in computed.items()}
 
     def commit(self) -> None:
@@ -92,14 +102,18 @@ class DeviceCollector:
     def dones(self) -> np.ndarray:
         return to_numpy(self._device_step.episode_starts)
 
-    def last_observations(self) -> Tree:
-        return self._device_step.observations
+    def last_inputs(self) -> Tree:
+        return self._device_step.critic_inputs()
 
     def finish(self) -> None:
         """Bring the model and the wrappers up to date, check the rollout, and report the episodes that ended."""
         model, device_step = self._model, self._device_step
         device_step.env.save()
         model._last_obs, model._last_episode_starts = to_numpy(device_step.observations), self.dones()
+        if device_step.lstm_states is not None:
+            model._lab_trainer.lstm_states = to_numpy(device_step.lstm_states)
+        if "action_masks" in self._buffer.input_fields:
+            self._require_a_choice()
         self._require_finite()
         ended = device_step.episode_lengths[: len(self._timesteps) - 1].nonzero()
         if len(ended) > (most := _MAX_REPORTED_EPISODES):
@@ -111,6 +125,13 @@ class DeviceCollector:
             model.ep_info_buffer.append({"r": total, "l": length})
             if self._episodes is not None:
                 self._episodes.write(self._timesteps[step + 1], env, total, length)
+
+    def _require_a_choice(self) -> None:
+        """Raise for the first mask that allowed nothing."""
+        space, masks = self._model.action_space, self._buffer.action_masks[: len(self._timesteps) - 1]
+        allowed = torch.stack([part.any(2).all(1) for part in masks.split(choices_of(space), 2)]).all(0)
+        for step in (~allowed).nonzero()[:1].flatten().tolist():
+            MaskCheck(space).require_a_choice(to_numpy(masks[step]), f"at step {self._timesteps[step]}")
 
     def _require_finite(self) -> None:
         """Nothing was checked while the steps ran. Report the earliest bad number, since it caused any later ones."""

@@ -12,8 +12,9 @@ from torch import Tensor
 from ppo_lab.envs.tensor.batched import Transition
 from ppo_lab.envs.tensor.device_env import DeviceEnv
 from ppo_lab.errors import UsageError
+from ppo_lab.policy.actor_critic import NEXT_STATES
 from ppo_lab.rollout.details import RolloutDetails
-from ppo_lab.utils.trees import Tree, select, take, tree_map
+from ppo_lab.utils.trees import Inputs, Tree, select, take, tree_map
 
 
 class DeviceRolloutStep:
@@ -43,6 +44,7 @@ class DeviceRolloutStep:
         self.observations = tree_map(lambda leaf: torch.tensor(leaf, device=env.device), first)
         """What the policy acts on next."""
         self.episode_starts = torch.ones_like(rewards[0], dtype=torch.bool)
+        self.lstm_states = torch.zeros_like(storage["lstm_states"][0]) if "lstm_states" in storage else None
         self.episode_returns = torch.zeros_like(rewards)
         self.episode_lengths = torch.zeros_like(rewards, dtype=torch.int32)
         """(max_steps, n_envs): the length of the episode that ended at each step, or 0."""
@@ -68,8 +70,10 @@ class DeviceRolloutStep:
         same_limit = self.time_limit == self.env.tensor_env.max_episode_steps
         return self.env.is_view_of(env) and same_limit and pauses == (self.active is not None)
 
-    def start(self, observations: Tree, episode_starts: Any) -> None:
+    def start(self, observations: Tree, episode_starts: Any, lstm_states: np.ndarray | None) -> None:
         """Begin a rollout from the model's last observations."""
+        if self.lstm_states is not None:
+            self.lstm_states.copy_(torch.as_tensor(lstm_states))
         tree_map(lambda slot, leaf: slot.copy_(torch.as_tensor(leaf)), self.observations, observations)
         self.episode_starts.copy_(torch.as_tensor(episode_starts))
         self._index.zero_()
@@ -79,10 +83,37 @@ class DeviceRolloutStep:
             self.active.fill_(True)
         self.env.load()
 
+    def store_inputs(self) -> Tree:
+        """Store any masks and LSTM states of the coming step. Returns what the policy acts on."""
+        inputs = self.critic_inputs()
+        if self.lstm_states is not None:
+            self._put(self._storage["lstm_states"], self.lstm_states)
+        if "action_masks" in self._storage:
+            inputs = Inputs.of(inputs)._replace(action_masks=self.env.action_masks())
+            self._put(self._storage["action_masks"], inputs.action_masks)
+        return inputs
+
+    def critic_inputs(self) -> Tree:
+        if self.lstm_states is None:
+            return self.observations
+        return Inputs(self.observations, None, self.lstm_states, self.episode_starts.float())
+
+    def inputs_after(self, steps: Tensor, envs: Tensor, final_observations: Tree) -> Tree:
+        """What the critic is given for the final observations of the episodes that ended at these steps."""
+        if self.lstm_states is None:
+            return final_observations
+        is_latest = steps + 1 == self._index
+        stored = self._storage["lstm_states"][steps + ~is_latest, envs]
+        states = select(is_latest, self.lstm_states[envs], stored)
+        return Inputs(final_observations, None, states, states.new_zeros(len(steps)))
+
     def advance(self, outputs: Mapping[str, Tensor]) -> None:
-        """Store what `ActorCritic.act` returned for `observations`, step the environments, and store the outcome."""
+        """Store what `ActorCritic.act` returned for those inputs, step the environments, and store the outcome."""
         storage, active = self._storage, self.active
         fields = {"observations": self.observations, **outputs, "episode_starts": self.episode_starts}
+        if self.lstm_states is not None:
+            states = fields.pop(NEXT_STATES)
+            self.lstm_states.copy_(states if active is None else select(active, states, self.lstm_states))
         for name, values in (fields if active is None else fields | {"valid": active}).items():
             tree_map(self._put, storage[name], values)
         step = self.env.step(self.within_bounds(outputs["actions"]), active)

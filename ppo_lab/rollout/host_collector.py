@@ -16,6 +16,7 @@ from ppo_lab.policy.spaces import SpaceTranslation
 from ppo_lab.rollout.buffer import Buffer
 from ppo_lab.rollout.callbacks import Lazy
 from ppo_lab.rollout.finite import FiniteCheck, bad_number, first_bad, looks_finite, require_finite
+from ppo_lab.rollout.host_inputs import HostInputs
 from ppo_lab.settings.rules import as_number
 from ppo_lab.utils.trees import Tree, to_numpy, tree_map
 
@@ -51,6 +52,7 @@ class HostCollector:
             "values": Lazy(self._values_tensor),
             "log_probs": Lazy(lambda: self._editable_tensor("log_probs", self._outputs["log_probs"])),
         }
+        self._inputs = HostInputs(model, env, buffer) if buffer.input_fields else None
         self._first_timestep = model.num_timesteps
         check.step(model._last_obs, None, model.num_timesteps)
 
@@ -58,7 +60,8 @@ class HostCollector:
         model, buffer = self._model, self._buffer
         self._step, self._acted_on = buffer.pos, model._last_obs
         self._observations = self._translation.to_policy(self._acted_on)
-        self._outputs = outputs = self._engines.act(self._observations)
+        inputs = self._observations if self._inputs is None else self._inputs.store(self._observations)
+        self._outputs = outputs = self._engines.act(inputs)
         # They are stored now, since an environment may overwrite its array when it steps.
         buffer.store_observations(self._observations, outputs.pop("observations", None))
         if "values" in outputs:
@@ -72,6 +75,8 @@ class HostCollector:
         except KeyboardInterrupt:  # only some environments may have stepped, so the next `learn` must reset them
             model._last_obs = None
             raise
+        if self._inputs is not None:
+            self._inputs.note_step(outputs, self._outcome, active)
         return buffer.n_envs if self._stepped is None else int(np.count_nonzero(self._stepped))
 
     def locals(self) -> dict[str, Any]:
@@ -87,6 +92,7 @@ class HostCollector:
             "idx": len(dones) - 1,
             "done": self._model._last_episode_starts[-1],
             **self._lazy_locals,
+            **({} if self._inputs is None else self._inputs.locals()),
         }
 
     def commit(self) -> None:
@@ -99,7 +105,7 @@ class HostCollector:
             self._episodes.observe(model.num_timesteps, rewards, dones, infos, self._stepped)
         if model._last_obs is not self._acted_on:  # the callback has replaced them, and SB3 would store the new ones
             buffer.complete_values(self._step + 1)
-            buffer.store_observations(self.last_observations(), None)
+            buffer.store_observations(self._translation.to_policy(model._last_obs), None)
         # The policy's fields are in `fields` already. Those that come from the environments join them here.
         fields["actions"] = self._actions.reshape(buffer.n_envs, -1)
         fields["rewards"], fields["episode_starts"] = rewards, model._last_episode_starts
@@ -111,6 +117,8 @@ class HostCollector:
             self._note_episode_ends(dones, infos)
         if self._details.info_keys:
             self._details.store_infos(infos, self._step, buffer.max_steps, self._stepped, model.num_timesteps)
+        if self._inputs is not None:
+            self._inputs.commit()
         buffer.pos = self._step + 1
         model._last_obs, model._last_episode_starts = new_obs, dones
         if self._stepped is not None:  # an environment that took no step is still at the start of an episode
@@ -120,8 +128,9 @@ class HostCollector:
     def dones(self) -> np.ndarray:
         return self._outcome[2]
 
-    def last_observations(self) -> Tree:
-        return self._translation.to_policy(self._model._last_obs)
+    def last_inputs(self) -> Tree:
+        observations = self._translation.to_policy(self._model._last_obs)
+        return observations if self._inputs is None else self._inputs.for_critic(observations)
 
     def finish(self) -> None:
         """Check all rewards at once. Without a normaliser, a bad one has done no harm before the rollout ends."""
@@ -140,8 +149,9 @@ class HostCollector:
             if final is not None and infos[env].get("TimeLimit.truncated", False):
                 if not looks_finite(final) and (found := first_bad(final)):
                     self._check.bad_observation(bad_number("final observation", found[1], env, model.num_timesteps))
-                tensors = model.policy.obs_to_tensor(self._translation.to_policy(final))[0]
-                self._buffer.add_truncation(env, as_number(model.gamma), tree_map(torch.clone, tensors))
+                tensors = tree_map(torch.clone, model.policy.obs_to_tensor(self._translation.to_policy(final))[0])
+                inputs = tensors if self._inputs is None else self._inputs.for_final(tensors, env)
+                self._buffer.add_truncation(env, as_number(model.gamma), inputs)
 
     def _within_bounds(self, actions: np.ndarray) -> np.ndarray:
         policy, space = self._model.policy, self._model.action_space

@@ -37,8 +37,8 @@ class Collector(Protocol):
     def dones(self) -> np.ndarray:
         """(n_envs,) booleans: which episodes ended at the last step."""
 
-    def last_observations(self) -> Tree:
-        """The observations after the last step, as the policy takes them."""
+    def last_inputs(self) -> Tree:
+        """The observations after the last step, as the critic takes them: with an LSTM, in `Inputs`."""
 
     def finish(self) -> None:
         """Called once after the last step, also after an error."""
@@ -129,8 +129,8 @@ class RolloutLoop:
         # A critic that couples the samples of a batch must see the same batch as in SB3, and so no chunks.
         critic = self._critic.current if engines.context.defers_values else engines.values
         details = buffer.details
-        details.last_observations = tree_map(torch.as_tensor, self._collector.last_observations())
-        last_values = critic(details.last_observations)
+        details.last_inputs = tree_map(torch.as_tensor, self._collector.last_inputs())
+        last_values = critic(details.last_inputs)
         details.last_values, details.last_dones = last_values, self._model._last_episode_starts
         buffer.close()
         if details.keeps_bootstraps:

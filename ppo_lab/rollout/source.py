@@ -12,7 +12,7 @@ from ppo_lab.maths import GaeInputs
 from ppo_lab.policy.actor_critic import ActorCritic
 from ppo_lab.rollout.values import in_chunks
 from ppo_lab.settings.rules import as_number
-from ppo_lab.utils.trees import Tree, tree_map
+from ppo_lab.utils.trees import Inputs, Tree, tree_map
 from ppo_lab.variant.rollout import NamedTensors, Rollout
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _FROM_BUFFER = (
     *("observations", "next_observations", "actions", "log_probs", "terminated", "truncated", "stepped", "valid"),
-    *("bootstrap", "infos", "advantages", "returns"),
+    *("bootstrap", "infos", "advantages", "returns", "action_masks", "lstm_states", "episode_starts"),
 )
 
 
@@ -60,7 +60,7 @@ class BufferSource:
     def read(self, name: str) -> Any:
         if (field := self._made(name)) is None and name == "next_observations":
             raise UsageError("Final observations were not kept for this variant. Give it a prepare_rollout hook.")
-        if field is None:
+        if field is None and name != "action_masks":
             raise UsageError(f"Rollout.{name} has not been computed yet. It exists from adjust_advantages on.")
         return field
 
@@ -99,7 +99,7 @@ class BufferSource:
         def shifted(now: Tensor, last: Any) -> Tensor:
             return torch.cat([now[1:], torch.as_tensor(last).to(now).reshape(1, *now.shape[1:])])
 
-        following = tree_map(shifted, self._observations(), details.last_observations)
+        following = tree_map(shifted, self._observations(), Inputs.of(details.last_inputs).observations)
         if (ended := self._buffer.final_observations()) is not None:
             steps, envs, finals = ended
 
@@ -112,6 +112,16 @@ class BufferSource:
     def _actions(self) -> Tensor:
         actions = self._copy(self._buffer.actions)
         return actions.long()[..., 0] if self._networks.discrete_actions else actions.float()
+
+    def _action_masks(self) -> Tensor | None:
+        return self._copy(self._buffer.action_masks) if self._networks.mask_size else None
+
+    def _lstm_states(self) -> Tensor | None:
+        """Those before each step, and those after the last."""
+        if not self._networks.lstm_state_shape:
+            return None
+        last = self._buffer.details.last_inputs.lstm_states
+        return torch.cat([self._copy(self._buffer.lstm_states), self._copy(last)[None]])
 
     def _stepped(self) -> Tensor:
         stepped = self._buffer.details.stepped
@@ -137,14 +147,19 @@ class BufferSource:
         return NamedTensors("key of info_keys", infos)
 
     def _critic_latent(self) -> Tensor:
-        return self._latent_of(self.read("observations"))
+        if (states := self._made("lstm_states")) is None:
+            return self._latent_of(self.read("observations"))
+        return self._latent_of(Inputs(self.read("observations"), None, states[:-1], self._made("episode_starts")))
 
     def _next_critic_latent(self) -> Tensor:
-        return self._latent_of(self.read("next_observations"))
+        if (states := self._made("lstm_states")) is None:
+            return self._latent_of(self.read("next_observations"))
+        no_starts = states.new_zeros(self._dones.shape)
+        return self._latent_of(Inputs(self.read("next_observations"), None, states[1:], no_starts))
 
-    def _latent_of(self, observations: Tree) -> Tensor:
+    def _latent_of(self, inputs: Tree) -> Tensor:
         networks = self._networks
         with networks.evaluating():
-            flat = tree_map(lambda leaf: leaf.flatten(0, 1), observations)
+            flat = tree_map(lambda leaf: leaf.flatten(0, 1), inputs)
             latent = in_chunks(lambda chunk: networks.latent(chunk, "critic"), flat, networks.chunk_size)
         return latent.unflatten(0, self._dones.shape)

@@ -43,7 +43,9 @@ class TensorBuffer(Buffer):
     def open(self, max_steps: int, usual_count: int | None, first: Tree) -> None:
         self._forget_details()
         self.buffer_size = self.max_steps = max_steps
-        if self._storage is None or self._arrays is None or self._storage["valid"].shape != (max_steps, self.n_envs):
+        stored = self._storage or {}
+        has_fields = self._arrays is not None and stored.keys() == {"observations", *self.fields}
+        if not has_fields or stored["valid"].shape != (max_steps, self.n_envs):
             self._step = self._storage = None
             self._arrays = []
             observed = tree_map(lambda leaf: self._zeros(leaf.shape[1:] or (1,), torch.as_tensor(leaf).dtype), first)
@@ -90,7 +92,11 @@ class TensorBuffer(Buffer):
     def flatten(self, upload: bool = True) -> FlatRollout:
         fields = {name: tree_map(lambda leaf: leaf.flatten(0, 1), self._stored(name)) for name in self._in_update()}
         fields |= self._flat_extras(self.device, upload)
-        return self._flat_rollout(fields, self._stored("valid")[: self.buffer_size].flatten().nonzero().flatten())
+        valid = self._stored("valid")[: self.buffer_size]
+        if "lstm_states" not in fields:
+            return self._flat_rollout(fields, valid.flatten().nonzero().flatten())
+        envs, steps = valid.T.nonzero(as_tuple=True)  # sequences need the samples environment by environment
+        return self._flat_rollout(fields, steps * self.n_envs + envs)
 
     def checksums(self) -> list[Any]:
         """Every engine reads the storage itself, so an edit in place needs no notice. Only a replaced field counts."""
@@ -115,7 +121,9 @@ class TensorBuffer(Buffer):
         if self._step is None or not self._step.time_limit or start == self.pos:
             return None
         steps, envs, finals = self._step.truncations(start, self.pos)
-        return Truncations(steps, envs, self._bootstrap_gamma, finals) if len(steps) else None
+        if not len(steps):
+            return None
+        return Truncations(steps, envs, self._bootstrap_gamma, self._step.inputs_after(steps, envs, finals))
 
     def _converted(self, tensor: Tensor) -> Any:
         return tensor

@@ -19,7 +19,7 @@ from torch import Tensor
 
 import ppo_lab
 
-_PACKAGES = ("stable_baselines3", "torch", "gymnasium", "numpy", "numba", "scipy")
+_PACKAGES = ("stable_baselines3", "sb3_contrib", "torch", "gymnasium", "numpy", "numba", "scipy")
 
 
 def to_json(value: Any) -> Any:

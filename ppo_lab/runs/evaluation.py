@@ -16,9 +16,12 @@ from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from ppo_lab.envs.config import env_config_of, for_evaluation, make_from_config
+from ppo_lab.envs.masks import MaskReader
 from ppo_lab.envs.normalization import read_statistics, write_statistics
 from ppo_lab.envs.wrappers import end_games
 from ppo_lab.errors import UsageError, describe
+from ppo_lab.policy.action_parts import by_part
+from ppo_lab.policy.building import is_recurrent
 from ppo_lab.rollout.finite import looks_finite, naming_bad_observation, require_finite
 from ppo_lab.runs.episodes import reports_episodes
 from ppo_lab.runs.folder import RunFolder
@@ -80,13 +83,15 @@ def play(
             observations: Any = env.reset()
             playing, totals = np.arange(first, first + env.num_envs), np.zeros(env.num_envs)
             playing[playing >= count] = -1
+            player = _Player(model, env, sample)
             for length in range(1, MAX_STEPS + 1):
                 if sample and model.use_sde and (length - 1) % _noise_period(model) == 0:
                     model.policy.reset_noise(env.num_envs)
                 if before is not None:
                     before(observations, playing)
-                actions = _actions(model, observations, sample, length - 1)
+                actions = player.actions(observations, length - 1)
                 observations, rewards, dones, infos = env.step(actions)
+                player.note_step(infos, dones)
                 rewards = rewards if normalizer is None else normalizer.get_original_reward()
                 totals += rewards
                 if after is not None:
@@ -152,15 +157,34 @@ def normalized_as(source: VecNormalize | None, env: VecEnv) -> Iterator[None]:
         target.training = training
 
 
-def _actions(model: PPO, observations: Any, sample: bool, step: int) -> np.ndarray:
-    what = "observation, in an evaluation,"
-    if not looks_finite(observations) and not model._lab_trainer.guard.may_repair_observations(model):
-        require_finite(what, observations, step)
-    with naming_bad_observation(what, lambda: observations, lambda: step):
-        actions = model.predict(observations, deterministic=not sample)[0]
-    if not looks_finite(actions):
-        require_finite(what, observations, step)
-    return actions
+class _Player:
+    """Chooses the actions in environments that have just been reset, with their masks and the LSTM's state."""
+
+    def __init__(self, model: PPO, env: VecEnv, sample: bool) -> None:
+        self._model, self._sample = model, sample
+        self._masks = MaskReader(env) if model.action_masks else None
+        self._state: Any = None
+        self._episode_starts = np.ones(env.num_envs, bool)
+
+    def actions(self, observations: Any, step: int) -> np.ndarray:
+        model, what = self._model, "observation, in an evaluation,"
+        if not looks_finite(observations) and not model._lab_trainer.guard.may_repair_observations(model):
+            require_finite(what, observations, step)
+        keywords: dict[str, Any] = {"deterministic": not self._sample}  # a subclass's `predict` need not take more
+        if is_recurrent(type(model.policy)):
+            keywords |= {"state": self._state, "episode_start": self._episode_starts}
+        if self._masks is not None:
+            keywords["action_masks"] = self._masks.read(observations, f"at step {step} of an evaluation")
+        with naming_bad_observation(what, lambda: observations, lambda: step):
+            actions, self._state = model.predict(observations, **keywords)
+        if not all(map(looks_finite, by_part(model.action_space, actions))):
+            require_finite(what, observations, step)
+        return actions
+
+    def note_step(self, infos: Any, dones: np.ndarray) -> None:
+        self._episode_starts = dones
+        if self._masks is not None:
+            self._masks.note_step(infos, dones)
 
 
 def _noise_period(model: BaseAlgorithm) -> int:

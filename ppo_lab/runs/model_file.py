@@ -23,7 +23,7 @@ FORMAT = 1
 _SETTINGS, _OPTIONS, _STATE = "lab/settings.json", "lab/options.json", "lab/state.pt"
 
 # SB3 loads each .pth member into the model's attribute of that name. So a member of this name makes it raise.
-NEEDS_VARIANT = "this policy needs its PPO Lab variant"
+NEEDS_VARIANT, NEEDS_PPO_LAB = "this policy needs its PPO Lab variant", "this policy needs PPO Lab"
 PathOrFile = str | Path | io.BufferedIOBase
 
 

@@ -21,6 +21,7 @@ from ppo_lab.distributed import ranks
 from ppo_lab.envs.config import as_text, describe_env, env_config_of
 from ppo_lab.errors import Diverged, TrainingError, UsageError, describe
 from ppo_lab.guard import DivergenceGuard
+from ppo_lab.policy.building import name_of
 from ppo_lab.runs.checkpoints import write_checkpoint
 from ppo_lab.runs.config import Folder, FolderTaken, read_config
 from ppo_lab.runs.describe import schedule_to_json, to_json
@@ -215,7 +216,7 @@ class RunRecorder:
         aliases = {kind: name for name, kind in model.policy_aliases.items()}
         callbacks = callback if isinstance(callback, list) else [] if callback is None else [callback]
         values |= self._variant_settings() | {
-            "policy": aliases.get(model.policy_class, model.policy_class),
+            "policy": aliases.get(model.policy_class) or name_of(model.policy_class),
             "device": str(model.device),
             "max_mult": float(model.max_mult),
             "total_timesteps": whole_steps(model._total_timesteps),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 import sys
@@ -88,6 +89,8 @@ def continue_training(
     if ranks().rank == 0:
         recorder.rewind(model)
     left, options = config["settings"]["total_timesteps"] - model.num_timesteps, config["recording"]
+    if "use_masking" in inspect.signature(model.learn).parameters:
+        options = options | {"use_masking": model.action_masks}
     model.learn(left, callback, reset_num_timesteps=False, run_dir=recorder.folder.path, eval_env=eval_env, **options)
 
 
@@ -139,7 +142,7 @@ def _variant_for(folder: Path, config: dict[str, Any], given: VariantSpec | None
 
 
 def _require_same_training(config: dict[str, Any], kind: str, size: int) -> None:
-    if kind == "ppo_lab.algorithm:PPO" != config["class"]:
+    if kind == "ppo_lab.algorithm:PPO" != config["class"] and not config["class"].startswith("ppo_lab.contrib:"):
         raise UsageError(f"The run was trained by the subclass {config['class']}. Call its own resume.")
     if (had := config["settings"].get("ranks", 1)) != size:
         raise UsageError(f"The run had {had} ranks, not {size}. Resume it under torchrun with as many.")

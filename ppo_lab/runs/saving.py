@@ -12,7 +12,9 @@ from stable_baselines3.common.save_util import load_from_zip_file
 
 from ppo_lab.engines.device import device_for_engine
 from ppo_lab.errors import UsageError, describe
-from ppo_lab.runs.model_file import NEEDS_VARIANT, ModelExtras, PathOrFile, read_extras, write_model
+from ppo_lab.policy.action_parts import is_hybrid
+from ppo_lab.policy.building import is_maskable, is_recurrent, with_defaults
+from ppo_lab.runs.model_file import NEEDS_PPO_LAB, NEEDS_VARIANT, ModelExtras, PathOrFile, read_extras, write_model
 from ppo_lab.settings.schema import OWN_SETTINGS
 from ppo_lab.variant.combined import CombinedVariant
 from ppo_lab.variant.loading import find_variants
@@ -51,6 +53,15 @@ class ModelSaver:
                 partial(warnings.warn, stacklevel=4),
                 f"The variant {variant.name} changes the policy's {', '.join(variant.actor_changes)}, so this model "
                 "loads only with that variant, and not in plain SB3.",
+            )
+        elif features := _only_we_can_run(model):
+            states = {NEEDS_PPO_LAB: {}}
+            if variant.changes_layers:  # without the variant, our own `load` gets the trained actor
+                extras.state["parameters"] = model.get_parameters()
+                states |= variant.original_policy.with_actor_of(model.policy)
+            model._lab_trainer.say_once(
+                partial(warnings.warn, stacklevel=4),
+                f"With {' and '.join(features)}, this model loads only in PPO Lab, and not in SB3 or sb3-contrib.",
             )
         elif variant.changes_layers:  # plain SB3 gets the trained actor, with a critic of the shape that it expects
             extras.state["parameters"] = model.get_parameters()
@@ -116,7 +127,7 @@ def prepare_loading(
     keywords |= {"variant": spec, "variant_kwargs": options | (keywords.get("variant_kwargs") or {}) or None}
     variant = CombinedVariant(spec, keywords["variant_kwargs"])
     if "policy_kwargs" in keywords and extras.settings:  # SB3 requires them to equal the saved ones, defaults included
-        keywords["policy_kwargs"] = variant.policy_defaults() | keywords["policy_kwargs"]
+        keywords["policy_kwargs"] = with_defaults(keywords["policy_kwargs"], variant.policy_defaults())
     return saved | keywords, variant, ModelSaver(extras)
 
 
@@ -129,9 +140,13 @@ def _set_parameters(
             f"This model was trained with the variant {saved['variant']!r}, which changed the policy's "
             f"{', '.join(sorted(missing))}. The variant {variant.name} does not, so it would be another policy."
         )
+    if exact_match and saved and set(had := saved.get("critic_only", ())) != set(model.critic_only):
+        raise UsageError(
+            f"This model was trained with critic_only={had}, so with other keys it would be another policy."
+        )
     if variant.changes_layers:
         parameters = extras.state.get("parameters", parameters)
-    parameters = {name: state for name, state in parameters.items() if name != NEEDS_VARIANT}
+    parameters = {name: state for name, state in parameters.items() if name not in (NEEDS_VARIANT, NEEDS_PPO_LAB)}
     if saved and "actor_changes" not in saved and "policy.optimizer" in parameters:  # a file of the first release
         older = parameters["policy.optimizer"]
         parameters["policy.optimizer"] = model._lab_trainer.optimizers.migrate_policy_state(
@@ -147,6 +162,17 @@ def _set_parameters(
             f"The weights of this model, trained with the variant {saved['variant']!r}, do not fit the policy. "
             f"If that variant changed its layers, pass it again as variant=. {describe(error)}"
         ) from error
+
+
+def _only_we_can_run(model: PPO) -> list[str]:
+    """The model's features with which SB3 and sb3-contrib would load another policy, or none."""
+    kind = type(model.policy)
+    features = {
+        f"masks on {'an LSTM' if is_recurrent(kind) else kind.__name__}": model.action_masks and not is_maskable(kind),
+        "hybrid actions": is_hybrid(model.action_space),
+        "critic_only": model.critic_only,
+    }
+    return [name for name, is_used in features.items() if is_used]
 
 
 def _restore(model: PPO, extras: ModelExtras) -> None:

@@ -37,6 +37,7 @@ def capture_state(model: PPO, variant: CombinedVariant, optimizers: PhaseOptimiz
     normalizer, running = model.get_vec_normalize_env(), capture_env_state(model.env)
     if running is not None:
         running["last"] = tree_map(np.array, model._last_obs), np.array(model._last_episode_starts)
+        running["lstm_states"] = model._lab_trainer.lstm_states
     return {name: getattr(model, attribute) for name, attribute in _COUNTERS.items()} | {
         "gradient_steps": optimizers.gradient_steps,
         "update_index": optimizers.updates,
@@ -91,6 +92,7 @@ def restore_state(model: PPO, variant: CombinedVariant, optimizers: PhaseOptimiz
         torch.manual_seed(fresh)
     if rank == 0 and restore_env_state(model.env, state["running"]):
         model._last_obs, model._last_episode_starts = state["running"]["last"]
+        model._lab_trainer.lstm_states = state["running"].get("lstm_states")
         return
     if rank == 0 and isinstance(model.env.unwrapped, TensorVecEnv):
         log.warning("Episodes restart: the device or the wrappers have changed, or a wrapper is not one of SB3's.")

@@ -1,7 +1,7 @@
 """The checks that a setting's value must pass. `schema.py` says which setting has which."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from decimal import Decimal
 from inspect import signature
 from numbers import Integral, Real
@@ -44,6 +44,9 @@ FRACTION = _number(lambda value: 0 <= value <= 1, "a number from 0 to 1")
 AT_LEAST_ONE = _number(lambda value: 1 <= value < math.inf, "a finite number from 1")
 RATE = _number(lambda value: 0 <= value < math.inf, "a finite number from 0").or_schedule()
 BOOLEAN = Rule(lambda value: value in (True, False), "True or False")
+KEYS = Rule(
+    lambda value: isinstance(value, Collection) and all(isinstance(key, str) for key in value), "a list of keys"
+).or_none()
 KEYWORDS = Rule(lambda value: isinstance(value, Mapping), "a dict").or_none()
 
 

@@ -109,10 +109,13 @@ LAB = (
     Setting("tail", text, "train", "what to do with the steps after n-steps", choices=("train", "drop", "pause")),
     Setting("micro_batch_size", optional(whole), None, "accumulate gradients in pieces of this size", COUNT.or_none()),
     Setting("precision", text, "fp32", "bf16 runs the networks under autocast", choices=("fp32", "bf16")),
+    Setting("action_masks", boolean, False, "take only the actions that the environment's masks allow", rules.BOOLEAN),
+    Setting("critic_only", text, [], "keys of a Dict observation that the actor never sees", rules.KEYS, many=True),
 )
 # The arguments of SB3's PPO.
 SB3 = (
-    Setting("policy", text, None, "MlpPolicy, CnnPolicy, MultiInputPolicy or module:Class; by default what fits"),
+    Setting("policy", text, None, "MlpPolicy, CnnPolicy, MultiInputPolicy, MlpLstmPolicy and so on, or module:Class; "
+            "by default what fits"),
     Setting("learning_rate", schedule, 3e-4, "a number, or lin_3e-4 to fall linearly from there to 0", rules.RATE),
     Setting("n_steps", whole, 2048, "steps of each environment in a rollout", COUNT),
     Setting("batch_size", readers.whole_or_all, 64, "samples in a minibatch, or all", COUNT),

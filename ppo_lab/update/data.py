@@ -26,7 +26,13 @@ class PhaseData:
     def samples(
         self, phase: Phase, networks: ActorCritic, ppos_own_value_loss: bool, clips_values: bool
     ) -> FlatRollout:
+        if networks.lstm_state_shape:
+            raise UsageError(f"The phase {phase.name!r} has data of its own, which has no sequences for an LSTM.")
         fields, n = _checked(phase, networks)
+        if networks.mask_size and "log_probs" in fields and "action_masks" not in fields:
+            raise UsageError(
+                f'The data of the phase {phase.name!r} has "old_log_prob", so it needs "action_masks" too.'
+            )
         wanted = step_fields(networks.policy.action_space)
         missing = frozenset(FIELD_OF.values()) - fields.keys()
         fields |= {name: torch.zeros((n, *wanted[name].shape)) for name in sorted(missing)}
@@ -75,6 +81,8 @@ def _checked(phase: Phase, networks: ActorCritic) -> tuple[dict[str, Tree], int]
     for name, given in data.items():
         if name in FIELD_OF:
             fields[FIELD_OF[name]] = flat(name, given, layout[FIELD_OF[name]].shape).float()
+        elif name == "action_masks" and networks.mask_size:
+            fields[name] = flat(name, given, (networks.mask_size,)).bool()
         elif name != "observations":
             fields[f"{EXTRAS}{name}"] = flat(name, given, None)
     if "actions" in fields and isinstance(space := policy.action_space, (spaces.Discrete, spaces.MultiDiscrete)):

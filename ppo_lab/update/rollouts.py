@@ -10,9 +10,11 @@ from ppo_lab.engines.selector import EngineSelector
 from ppo_lab.errors import NeedsRealData
 from ppo_lab.fields import FlatRollout, step_fields
 from ppo_lab.policy.actor_critic import ActorCritic
+from ppo_lab.policy.sequences import RolloutShape
 from ppo_lab.rollout.advantages import refresh_advantages
 from ppo_lab.rollout.buffer import Buffer
 from ppo_lab.rollout.source import rollout_of
+from ppo_lab.utils.trees import Inputs
 from ppo_lab.variant.rollout import Rollout
 
 _MADE_UP_SAMPLES = 8
@@ -63,15 +65,18 @@ class MadeUpRollout:
         fields = {
             name: torch.zeros((n, *field.shape), dtype=getattr(torch, field.dtype), device=device)
             for name, field in step_fields(networks.policy.action_space).items()
+            if field.in_update
         }
         spread = torch.linspace(-1, 1, n, device=device)
         fields |= {"log_probs": fields["log_probs"] - 1, "advantages": spread, "returns": spread}
-        self._fields, self._capacity = fields | {"observations": networks.example(n)}, capacity
-        self._batch_size = batch_size
+        inputs = Inputs.of(networks.example_inputs(n))._asdict()
+        self._fields = fields | {name: each for name, each in inputs.items() if each is not None}
+        self._capacity, self._batch_size = capacity, batch_size
+        self._shape = RolloutShape(n, 1, is_full=True) if networks.lstm_state_shape else None
 
     def samples(self, batch_size: int | None = None) -> FlatRollout:
         indices = np.arange(min(batch_size or self._batch_size, self._capacity)) % _MADE_UP_SAMPLES
-        return FlatRollout(self._fields, indices, self._capacity, ragged=False, made_up=True)
+        return FlatRollout(self._fields, indices, self._capacity, ragged=False, made_up=True, shape=self._shape)
 
     def for_variant(self) -> Rollout:
         raise NeedsRealData

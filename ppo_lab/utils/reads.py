@@ -53,7 +53,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 _PURE_PACKAGES = {
     *("torch", "numpy", "stable_baselines3", "gymnasium", "ppo_lab", "builtins", "math", "abc", "argparse", "bisect"),
     *("collections", "contextlib", "enum", "functools", "itertools", "types", "typing", "warnings", "operator"),
-    *("_abc", "_bisect", "_collections", "_functools", "_operator", "_warnings"),
+    *("sb3_contrib", "_abc", "_bisect", "_collections", "_functools", "_operator", "_warnings"),
 }
 _IMPURE_FUNCTIONS = {
     *("open", "input", "attrgetter", "RandomState"),

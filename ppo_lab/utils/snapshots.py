@@ -23,7 +23,7 @@ _HOOKS = (
     *("forward", "evaluate_actions", "predict_values", "get_distribution", "set_training_mode"),
     *("surrogate", "value_loss", "extra_loss", "extra_value_loss", "advantages", "phases", "after_epoch"),
     *("action_distribution", "state_value", "phase_loss"),
-    *("initial_state", "observe", "transition"),
+    *("initial_state", "observe", "transition", "action_masks"),
 )
 
 

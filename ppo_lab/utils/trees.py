@@ -1,21 +1,43 @@
 """A tree is an array or a tensor, or a dict or tuple of them, as observations are. These helpers treat all alike."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from gymnasium import spaces
 
 Tree = Any
 
 
+class Inputs(NamedTuple):
+    """What the networks are given where observations are not enough. It is a tree too, and each leaf is (n, ...).
+
+    The fields are named as in the rollout buffer. One that the model does not use is None.
+    """
+
+    observations: Tree
+    action_masks: Any = None
+    lstm_states: Any = None
+    """From before this step, and before any reset."""
+    episode_starts: Any = None
+
+    @classmethod
+    def of(cls, tree: Tree) -> "Inputs":
+        """Wrap bare observations."""
+        return tree if type(tree) is cls else cls(tree)
+
+
 def tree_map(fn: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Apply `fn` to each leaf of `tree`, together with the matching leaves of `others`."""
     if isinstance(tree, dict):
         return {key: fn(leaf, *(other[key] for other in others)) for key, leaf in tree.items()}
+    if type(tree) is Inputs:
+        return Inputs(*[None if each[0] is None else tree_map(fn, *each) for each in zip(tree, *others, strict=True)])
     return tuple(map(fn, tree, *others)) if type(tree) is tuple else fn(tree, *others)
 
 
 def leaves(tree: Tree) -> list[Any]:
+    if type(tree) is Inputs:
+        return [leaf for part in tree if part is not None for leaf in leaves(part)]
     return list(tree.values()) if isinstance(tree, dict) else list(tree) if type(tree) is tuple else [tree]
 
 

@@ -89,6 +89,11 @@ class Batch:
         return self._stored("actions")
 
     @cached_property
+    def action_masks(self) -> Tensor | None:
+        """(n, choices) booleans, which `distribution` has applied already. None without masks."""
+        return self._stored("action_masks") if "action_masks" in self._source.samples.fields else None
+
+    @cached_property
     def advantage(self) -> Tensor:
         return self._stored("advantages")
 

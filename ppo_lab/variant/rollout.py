@@ -77,6 +77,11 @@ class Rollout:
         return self._read("actions")
 
     @property
+    def action_masks(self) -> Tensor | None:
+        """Boolean: the choices that were allowed. None without masks."""
+        return self._read("action_masks")
+
+    @property
     def log_probs(self) -> Tensor:
         return self._read("log_probs")
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from ppo_lab import maths
-from ppo_lab.policy.distributions import from_sb3
+from ppo_lab.policy.distributions import from_sb3, inner_of
 
 if TYPE_CHECKING:
     from stable_baselines3.common.policies import ActorCriticPolicy
@@ -50,7 +50,7 @@ class Variant:
 
         Acting, the update and `predict` all use it.
         """
-        return from_sb3(self._lab_policy._get_action_dist_from_latent(latent).distribution)
+        return from_sb3(inner_of(self._lab_policy._get_action_dist_from_latent(latent)))
 
     def state_value(self, latent: Tensor) -> Tensor:
         """From the critic's last hidden layer, (n, width), to (n,) values in the units of the returns."""

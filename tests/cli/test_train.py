@@ -1,6 +1,7 @@
 import inspect
 import runpy
 import sys
+from copy import copy
 
 import pytest
 from hypothesis import given
@@ -36,7 +37,7 @@ def test_every_argument_is_a_flag_with_its_default():
         defaults = {name: p.default for name, p in inspect.signature(function).parameters.items()}
         assert defaults.keys() - {"env", "env_id", "seed", "_init_setup_model"} <= {flag.name for flag in group}
         for flag in group:
-            assert flag.name in ("policy", "wrappers") or flag.default == defaults[flag.name]
+            assert flag.name == "policy" or flag.default == (list if flag.many else copy)(defaults[flag.name])
 
 
 def test_the_command_line_trains_what_the_class_does(here, capsys):

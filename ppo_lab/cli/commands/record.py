@@ -73,7 +73,10 @@ class _EpisodeRecorder:
             self._film.append_data(frame)
 
     def after(self, step: Step) -> None:
-        for name, rows in (("actions", step.actions), ("rewards", step.rewards), ("episode", step.episodes)):
+        from ppo_lab.policy.action_parts import assembled, by_part
+
+        actions = assembled(self._env.action_space, by_part(self._env.action_space, step.actions))
+        for name, rows in (("actions", actions), ("rewards", step.rewards), ("episode", step.episodes)):
             self._keep(name, rows, step.episodes)
 
     def arrays(self, episodes: list[Episode]) -> dict[str, Any]:

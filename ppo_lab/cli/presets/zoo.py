@@ -14,6 +14,9 @@ from ppo_lab.utils.imports import load_object
 
 _BUILT_IN = {path.stem: path for path in Path(__file__).parent.glob("*.yml")}
 _ZOO_NAMES = {"n_timesteps": "total_timesteps", "env_wrapper": "wrappers"}
+# RL Zoo trains these policies with `RecurrentPPO`, so its entries for them count on that class's defaults.
+_RECURRENT_POLICIES = ("MlpLstmPolicy", "CnnLstmPolicy", "MultiInputLstmPolicy")
+_RECURRENT_DEFAULTS = {"n_steps": 128, "batch_size": 128}
 # A preset may not choose the variant, the seed or an output folder.
 _NOT_ALLOWED = ("variant", "tensorboard_log", "seed")
 _ALLOWED = {
@@ -73,7 +76,7 @@ def preset_values(
             _check(known[setting], key, found[setting])
         except UsageError as error:
             raise UsageError(f"{path}, line {entry.lines[key]}: {error}") from None
-    return _with_atari_switch(found)
+    return _with_atari_switch(_RECURRENT_DEFAULTS | found if found.get("policy") in _RECURRENT_POLICIES else found)
 
 
 def _entry_name(document: Mapping[Any, Any], env: str) -> str | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributions.kl import _KL_REGISTRY
 
+from ppo_lab.engines.graphs.lstm import CapturableLstm
 from ppo_lab.engines.graphs.tracer import OpTracer, RunOp
 from ppo_lab.policy.inspection import is_library_code
 from ppo_lab.utils.memory import available_bytes
@@ -23,7 +24,7 @@ Function = Callable[[], list[Tensor]]
 _CAPTURED = (
     *("surrogate", "value_loss", "extra_loss", "state", "forward", "evaluate_actions", "predict_values"),
     *("extra_value_loss", "phase_loss", "action_distribution", "state_value"),
-    *("get_distribution", "initial_state", "observe", "transition", "max_episode_steps"),
+    *("get_distribution", "initial_state", "observe", "transition", "action_masks", "max_episode_steps"),
 )
 
 
@@ -68,6 +69,8 @@ class Backend(ABC):
     """Whether a minibatch's indices and statistics are passed as NumPy arrays, which are quicker to slice and copy."""
     needs_comparable_reads = False
     """Whether to refuse code that can read or change something that `ReadSet` cannot compare, such as a logger."""
+    lstm = CapturableLstm()
+    """Runs a recurrent policy's LSTMs in captured code."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -92,7 +92,8 @@ class GraphCache:
         vars(captured).update(self._noise)
         Distribution.set_default_validate_args(False)  # each validation would wait for the device
         try:
-            yield
+            with self.networks.running_lstms_with(self.backend.lstm):
+                yield
             for name, value in vars(dist).items():  # the copy is dropped, and any change to it with it
                 if isinstance(value, (int, float)) and name != "full_std" and vars(captured)[name] != value:
                     raise UnsupportedError(f"a change to the Python attribute {type(dist).__name__}.{name}")

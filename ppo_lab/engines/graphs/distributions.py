@@ -5,10 +5,11 @@ import math
 from typing import Any, Self
 
 import torch
+from sb3_contrib.common.maskable import distributions as maskable
 from stable_baselines3.common import distributions as sb3
 from torch import Tensor
 
-from ppo_lab.policy.distributions import categorical
+from ppo_lab.policy.distributions import categorical, masked_categorical
 
 _LOG_ROOT_TAU = math.log(math.tau) / 2
 
@@ -36,6 +37,39 @@ class _MultiCategorical(sb3.MultiCategoricalDistribution):
         return self
 
 
+class _MaskableCategorical(maskable.MaskableCategoricalDistribution):
+    """sb3-contrib's, which makes a tensor on the host for each mask."""
+
+    distribution: Any
+
+    def proba_distribution(self, action_logits: Tensor) -> Self:
+        self._logits = action_logits.view(-1, self.action_dim)
+        self.apply_masking(None)
+        return self
+
+    def apply_masking(self, masks: Any) -> None:
+        [self.distribution] = _masked_parts(self._logits, masks, [self.action_dim])
+
+
+class _MaskableMultiCategorical(maskable.MaskableMultiCategoricalDistribution):
+    """The same for MultiDiscrete and MultiBinary actions."""
+
+    def proba_distribution(self, action_logits: Tensor) -> Self:
+        self._logits = action_logits.view(-1, sum(self.action_dims))
+        self.apply_masking(None)
+        return self
+
+    def apply_masking(self, masks: Any) -> None:
+        self.distributions = _masked_parts(self._logits, masks, list(self.action_dims))
+
+
+def _masked_parts(logits: Tensor, masks: Any, sizes: list[int]) -> list[Any]:
+    if masks is None:
+        return list(map(categorical, logits.split(sizes, 1)))
+    masks = torch.as_tensor(masks, dtype=torch.bool, device=logits.device).reshape(logits.shape)
+    return list(map(masked_categorical, logits.split(sizes, 1), masks.split(sizes, 1)))
+
+
 class _DiagGaussian(sb3.DiagGaussianDistribution):
     """Uses `log_std` directly, where torch's `Normal` takes the logarithm of the deviation for every sample."""
 
@@ -57,6 +91,9 @@ _WITH_FEWER_OPERATORS: dict[type, Any] = {
     sb3.CategoricalDistribution: _Categorical,
     sb3.MultiCategoricalDistribution: _MultiCategorical,
     sb3.DiagGaussianDistribution: _DiagGaussian,
+    maskable.MaskableCategoricalDistribution: _MaskableCategorical,
+    maskable.MaskableMultiCategoricalDistribution: _MaskableMultiCategorical,
+    maskable.MaskableBernoulliDistribution: _MaskableMultiCategorical,
 }
 
 

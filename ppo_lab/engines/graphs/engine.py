@@ -47,6 +47,8 @@ class GraphEngine(Engine):
         super().__init__(context)
         if self.networks.hook_reason:
             raise UnsupportedError(self.networks.hook_reason)
+        if self.networks.lstm_state_shape and self.networks.custom_reason:
+            raise UnsupportedError(f"{self.networks.custom_reason}, so it needs padded sequences of changing shapes")
         self._cache = GraphCache(self.networks, self._make_backend(self.networks.device))
         self._verified: set[object] = set()
         self._recaptures: Counter[str] = Counter()
@@ -58,9 +60,11 @@ class GraphEngine(Engine):
             raise UnsupportedError(f"a rollout of {context.rollout_bytes / 2**30:.3g} GiB is too large for the device")
         if stage == "update" and any(map(has_gradient_hook, context.variant.owned.parameters())):
             raise UnsupportedError("a parameter of the variant has a gradient hook")
+        if stage == "update" and networks.lstm_state_shape and context.micro_batch_size:
+            raise UnsupportedError("micro-batches of whole sequences differ in size")
         with on_made_up_data(), context.variant.owned.undone_afterwards(networks):
             networks.policy.set_training_mode(stage == "update")
-            example = networks.example(context.n_envs)
+            example = networks.example_inputs(context.n_envs)
             if stage == "update":
                 for inputs in trial_inputs:
                     GraphUpdateStep(inputs, cache, context.variant, context.micro_batch_size).audit()

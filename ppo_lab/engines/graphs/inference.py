@@ -19,8 +19,10 @@ from ppo_lab.errors import NanOutputs
 from ppo_lab.fields import Field, step_fields
 from ppo_lab.interfaces import ActOutput
 from ppo_lab.maths import GaeInputs
+from ppo_lab.policy.actor_critic import NEXT_STATES
+from ppo_lab.policy.building import is_maskable
 from ppo_lab.utils.memory import upload
-from ppo_lab.utils.trees import Tree, leaves, length, tree_map
+from ppo_lab.utils.trees import Inputs, Tree, leaves, length, tree_map
 
 if TYPE_CHECKING:
     from ppo_lab.rollout.device_step import DeviceRolloutStep
@@ -54,11 +56,15 @@ class CapturedActing(_CapturedFunction):
         device = cache.backend.device
         self._on_device = tree_map(lambda leaf: torch.zeros_like(leaf, device=device), self._staged)
         super().__init__(cache, "act", cache.capturable(self._run, samples=leaves(self._staged)))
-        is_large = sum(leaf.nbytes for leaf in leaves(self._staged)) > _SMALL_OBSERVATION_BYTES
-        self._uploaded = {"observations": self._on_device} if is_large else {}
-        space = cache.networks.policy.action_space
-        dtype = "int64" if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) else "float32"
-        fields = step_fields(space) | {"actions": Field(space.shape or (), dtype, from_policy=True)}
+        observations = Inputs.of(self._on_device).observations
+        is_large = sum(leaf.nbytes for leaf in leaves(observations)) > _SMALL_OBSERVATION_BYTES
+        self._uploaded = {"observations": observations} if is_large else {}
+        policy, state_shape = cache.networks.policy, cache.networks.lstm_state_shape
+        space = policy.action_space
+        are_whole = isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) or is_maskable(type(policy))
+        actions = Field(space.shape or (), "int64" if are_whole else "float32", from_policy=True)
+        fields = step_fields(space) | {"actions": actions}
+        fields |= {NEXT_STATES: Field(state_shape, from_policy=True)} if state_shape else {}
         self._results = {
             name: cache.backend.staging((length(like), *field.shape), getattr(torch, field.dtype))
             for name, field in fields.items()
@@ -95,7 +101,7 @@ class CapturedRolloutStep(_CapturedFunction):
 
     @torch.no_grad()
     def _run(self) -> list[Tensor]:
-        self._device_step.advance(self._cache.networks.act(self._device_step.observations, self._with_values))
+        self._device_step.advance(self._cache.networks.act(self._device_step.store_inputs(), self._with_values))
         return []
 
 

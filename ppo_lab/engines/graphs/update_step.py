@@ -207,7 +207,7 @@ def _cache_key(inputs: PhaseInputs) -> list[Any]:
         list(map(Tensor.data_ptr, (*stored, *inputs.phase.parameters))),
         [parameter.requires_grad for parameter in inputs.phase.parameters],
         list(map(id, inputs.phase.clip_apart)),
-        [*inputs.samples.fields, inputs.samples.missing],
+        [*inputs.samples.fields, inputs.samples.missing, inputs.samples.shape],
         [optimizers.cache_key(optimizer) for optimizer in inputs.optimizers],
     ]
 

@@ -13,6 +13,9 @@ from torch import nn
 
 from ppo_lab.errors import UnsupportedError
 from ppo_lab.policy.actor_critic import ActorCritic
+from ppo_lab.policy.building import is_maskable
+from ppo_lab.policy.critic_only import ActorExtractor
+from ppo_lab.policy.hybrid import HybridDistribution
 from ppo_lab.utils.trees import Tree
 
 Encoder = Callable[[Tree], np.ndarray]
@@ -30,6 +33,14 @@ def read_layers(networks: ActorCritic) -> tuple[list[Layer], list[Layer]]:
     policy = networks.policy
     if networks.custom_reason:
         raise UnsupportedError(networks.custom_reason)
+    features = {
+        "action masks": networks.mask_size or is_maskable(type(policy)),
+        "an LSTM": networks.lstm_state_shape,
+        "hybrid actions": isinstance(policy.action_dist, HybridDistribution),
+        "critic-only keys": isinstance(policy.pi_features_extractor, ActorExtractor),
+    }
+    if used := [name for name, is_used in features.items() if is_used]:
+        raise UnsupportedError(f"the CPU kernels cannot run a policy with {' and '.join(used)}")
     if networks.heads.owners:
         raise UnsupportedError(f"the CPU kernels cannot run a variant's {' and '.join(networks.heads.owners)}")
     if networks.device.type != "cpu":

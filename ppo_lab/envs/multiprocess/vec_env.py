@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import cloudpickle
@@ -10,10 +10,11 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from stable_baselines3.common.preprocessing import check_for_nested_spaces
-from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from ppo_lab.envs.arrays import copy_out, infos_from, layout
 from ppo_lab.envs.factory import Env, is_sb3_monitor
+from ppo_lab.envs.masks import METHOD, BackendWithMasks
 from ppo_lab.envs.multiprocess.pool import WorkerPool
 from ppo_lab.envs.multiprocess.transport import CALL, PARTIAL_STEP, STEP, SharedArrays
 from ppo_lab.envs.registry import pickled_registry
@@ -21,7 +22,7 @@ from ppo_lab.errors import UsageError, WorkerError, describe
 from ppo_lab.utils.cgroups import usable_cores
 
 
-class WorkersVecEnv(VecEnv):
+class WorkersVecEnv(BackendWithMasks):
     """Steps environments in worker processes, several in each. `factory` makes environment number i there."""
 
     def __init__(self, factory: Callable[[int], Env], n_envs: int, n_workers: int | None = None) -> None:
@@ -32,6 +33,9 @@ class WorkersVecEnv(VecEnv):
         except Exception as error:
             raise UsageError(f"The environment cannot be sent to a worker: {describe(error)}") from error
         self.num_envs = n_envs
+        self._is_partial = False
+        self._has_mask_method: bool | None = None
+        self._sent_masks: dict[int, Any] = {}  # by environment, for as long as they are current
         self._pool = WorkerPool(n_envs, min(n_workers or usable_cores(), n_envs))
         try:
             # An id travels as its spec. A factory may ask the registry for anything.
@@ -49,6 +53,7 @@ class WorkersVecEnv(VecEnv):
         self.metadata = metadata
 
     def reset(self) -> VecEnvObs:
+        self._was_reset, self._sent_masks = True, {}
         self.reset_infos = self._call("reset", None, self._seeds, self._options, fatal=True)
         self._reset_seeds()
         self._reset_options()
@@ -57,7 +62,8 @@ class WorkersVecEnv(VecEnv):
     def step_async(self, actions: Any, mask: np.ndarray | None = None) -> None:
         pool = self._pool
         pool.discard_replies()
-        shared = self._shared
+        shared, self._is_partial = self._shared, mask is not None
+        self._sent_masks = {} if mask is None else {env: x for env, x in self._sent_masks.items() if not mask[env]}
         if mask is not None:
             shared.mask[:], shared.rewards[:], shared.dones[:] = mask, 0, False
         fits = isinstance(actions, np.ndarray) and actions.shape == shared.action_shape
@@ -72,13 +78,18 @@ class WorkersVecEnv(VecEnv):
 
     def step_wait(self) -> VecEnvStepReturn:
         try:
-            events = [event for reply in self._pool.gather(fatal=True).values() for event in reply or ()]
+            replies = self._pool.gather(fatal=True).values()
         except WorkerError:
             self._release()
             raise
-        shared = self._shared
-        observations = copy_out(shared.observations, self.observation_space)
-        return observations, shared.rewards.copy(), shared.dones.copy(), infos_from(events, self.reset_infos)
+        shared, events = self._shared, []
+        for its_events, masks in filter(None, replies):
+            events += its_events
+            self._sent_masks |= masks
+        dones, infos = shared.dones.copy(), infos_from(events, self.reset_infos)
+        if not self._is_partial:
+            self._note_infos(infos, dones)
+        return copy_out(shared.observations, self.observation_space), shared.rewards.copy(), dones, infos
 
     def close(self) -> None:
         pool = self._pool
@@ -96,21 +107,38 @@ class WorkersVecEnv(VecEnv):
         return [None] * self.num_envs
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._call("has_attr", None, attr_name))
+        return self._offers_masks() if attr_name == METHOD else all(self._call("has_attr", None, attr_name))
+
+    def has_mask_method(self) -> bool:
+        if self._has_mask_method is None:
+            self._has_mask_method = all(self._call("has_attr", None, METHOD))
+        return self._has_mask_method
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         return self._call("get_attr", indices, attr_name)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._has_mask_method, self._sent_masks = None, {}
         self._call("set_attr", indices, attr_name, value)
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
+        if self._answers(method_name, method_args, method_kwargs):
+            return self._masks(indices)
+        self._sent_masks = {}  # the call may change them
         return self._call("env_method", indices, method_name, method_args, method_kwargs)
 
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         return self._call("is_wrapped", indices, None if is_sb3_monitor(wrapper_class) else wrapper_class)
+
+    def _call_mask_method(self) -> Sequence[Any]:
+        if len(self._sent_masks) < self.num_envs:
+            self._sent_masks = dict(enumerate(self._call("action_masks", None)))
+        return [self._sent_masks[env] for env in range(self.num_envs)]
+
+    def _latest_observations(self) -> Mapping[Any, Any]:
+        return self._shared.observations
 
     def _call(self, name: str, indices: VecEnvIndices, *args: Any, fatal: bool = False) -> list[Any]:
         wanted = [indices] if isinstance(indices, np.integer) else self._get_indices(indices)

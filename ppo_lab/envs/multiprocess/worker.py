@@ -25,6 +25,9 @@ from ppo_lab.errors import describe
 
 _GRACE_SECONDS = 2.0
 
+StepReply = tuple[list[Event], dict[int, Any]]
+"""A step's events, and the action masks by environment."""
+
 
 class Failure(NamedTuple):
     """A worker's reply when one of its environments has raised an exception."""
@@ -43,6 +46,7 @@ class Worker:
         self._memory = memory
         self._envs: Any = {}
         self._shared: SharedArrays | None = None
+        self._sends_masks = False
         self.current = -1
 
     def make(self, indices: list[int], factory: bytes, registry: dict[str, bytes]) -> list[Any]:
@@ -71,13 +75,21 @@ class Worker:
             infos.append(info)
         return infos
 
-    def step(self, actions: Any, partial: bool) -> list[Event]:
+    def step(self, actions: Any, partial: bool) -> StepReply | None:
+        """None if there is nothing to send."""
         shared = self._shared
         assert shared is not None
         indices = [index for index in self._envs if shared.mask[index]] if partial else self._envs
-        return advance(self._envs, self._each(indices), actions, shared.observations, shared.rewards, shared.dones)
+        events = advance(self._envs, self._each(indices), actions, shared.observations, shared.rewards, shared.dones)
+        masks = dict(zip(indices, self.action_masks(list(indices)), strict=True)) if self._sends_masks else {}
+        return (events, masks) if events or masks else None
 
-    def step_shared(self, code: str, partial: bool) -> list[Event]:
+    def action_masks(self, indices: list[int]) -> list[Any]:
+        """From the first call on, they are also sent with each step."""
+        self._sends_masks = True
+        return self.env_method(indices, "action_masks", (), {})
+
+    def step_shared(self, code: str, partial: bool) -> StepReply | None:
         assert self._shared is not None
         return self.step(np.array(self._shared.actions(code)), partial)  # a copy: an environment may keep its action
 
@@ -119,7 +131,7 @@ class Worker:
 
 
 def serve(channel: Channel, worker: Worker) -> None:
-    """Answer the parent's requests until the channel closes. A step without an `Event` gets an empty reply."""
+    """Answer the parent's requests until the channel closes. A step with nothing to send gets an empty reply."""
     while True:
         channel.spin()
         message = channel.receive()
@@ -130,8 +142,8 @@ def serve(channel: Channel, worker: Worker) -> None:
                 name, args = pickle.loads(message[1:])
                 reply = cloudpickle.dumps(getattr(worker, name)(*args))
             else:
-                events = worker.step_shared(chr(message[1]), message[:1] == PARTIAL_STEP)
-                reply = cloudpickle.dumps(events) if events else b""
+                outcome = worker.step_shared(chr(message[1]), message[:1] == PARTIAL_STEP)
+                reply = b"" if outcome is None else cloudpickle.dumps(outcome)
         except (Exception, SystemExit) as error:
             reply = pickle.dumps(Failure(worker.current, describe(error), traceback.format_exc(), _pickled(error)))
         channel.send(reply)

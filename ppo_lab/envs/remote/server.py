@@ -1,6 +1,5 @@
 """Serving environments to one client at a time."""
 
-import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,12 +13,14 @@ from stable_baselines3.common.vec_env import VecEnv
 from zmq.auth.thread import ThreadAuthenticator
 
 from ppo_lab.envs.arrays import layout
+from ppo_lab.envs.masks import METHOD
 from ppo_lab.envs.partial import partial_step
 from ppo_lab.envs.remote import wire
 from ppo_lab.envs.remote.access import endpoint, read_key
 from ppo_lab.envs.remote.wire import receive_frames, send_frames
 from ppo_lab.envs.wrappers import end_games
 from ppo_lab.errors import UsageError, describe
+from ppo_lab.policy.action_parts import is_hybrid, parts_of, per_env, width_of
 
 # Beside the actions, a request may have this many bytes.
 MAX_REQUEST_BYTES = 2**20
@@ -41,7 +42,7 @@ class Server:
     ) -> None:
         place = endpoint(address, keys is not None, insecure)
         self.observer: Observer | None = None
-        self._make, self._used = make, False
+        self._make, self._used, self._sends_masks = make, False, False
         self._client: bytes | None = None
         with ExitStack() as stack:
             context = stack.enter_context(zmq.Context())
@@ -59,12 +60,11 @@ class Server:
             self.env = make()
             stack.callback(lambda: self.env.close())
             self._spaces = (
-                wire.describe_space(self.env.observation_space),
-                wire.describe_space(self.env.action_space, True),
+                wire.describe_space(self.env.observation_space, 1),
+                wire.describe_space(self.env.action_space),
             )
-            socket.maxmsgsize = MAX_REQUEST_BYTES + 8 * self.env.num_envs * (
-                1 + math.prod(self.env.action_space.shape or ())
-            )
+            numbers = 1 + sum(map(width_of, parts_of(self.env.action_space)))
+            socket.maxmsgsize = MAX_REQUEST_BYTES + 8 * self.env.num_envs * numbers
             try:
                 socket.bind(place)
             except zmq.ZMQError as error:
@@ -102,6 +102,9 @@ class Server:
             return self._step(request)
         if isinstance(request, wire.Reset):
             return self._reset(request)
+        if isinstance(request, wire.Masks):
+            self._sends_masks = True
+            return self._masks(), []
         if isinstance(request, wire.Render):
             return {"images": list(self.env.get_images())}, []
         self._client = None
@@ -119,7 +122,8 @@ class Server:
         if self._used:
             self.env.close()
             self.env, self._used = self._make(), False
-        self._client, env = sender, self.env
+        env: Any = self.env
+        self._client, self._sends_masks = sender, False
         return {
             "n_envs": env.num_envs,
             "observation_space": self._spaces[0],
@@ -127,6 +131,7 @@ class Server:
             "render_mode": env.render_mode,
             "render_fps": env.metadata.get("render_fps"),
             "settings": vars(env)["made_with"],
+            "has_action_masks": env.unwrapped.has_mask_method(),
         }
 
     def _reset(self, request: wire.Reset) -> Reply:
@@ -138,13 +143,13 @@ class Server:
             end_games(env)
         self._used, env._seeds, env._options = True, request.seeds, options
         arrays = self._rows(env.reset(), None)
-        return {"infos": env.reset_infos}, arrays
+        return {"infos": env.reset_infos} | self._masks(), arrays
 
     def _step(self, request: wire.Step) -> Reply:
         env, actions, mask = self.env, request.actions, request.mask
         if not self._used:
             raise UsageError("A client must reset before it steps.")
-        self._check(actions, mask)
+        actions = self._checked(actions, mask)
         start = time.perf_counter()
         observations, rewards, dones, infos = env.step(actions) if mask is None else partial_step(env, actions, mask)
         seconds = time.perf_counter() - start
@@ -156,11 +161,24 @@ class Server:
             if info.keys() != _UNEVENTFUL.keys() or dones[index]
         ]
         arrays = [rewards.astype("<f4"), dones.astype(bool), *self._rows(observations, mask)]
-        return {"events": events, "seconds": seconds}, arrays
+        return {"events": events, "seconds": seconds} | self._masks(), arrays
 
-    def _check(self, actions: Any, mask: Any) -> None:
-        """Validate a client's actions. A discrete action out of range could crash a simulator."""
-        space, shape = self.env.action_space, (self.env.num_envs, *(self.env.action_space.shape or ()))
+    def _masks(self) -> dict[str, Any]:
+        return {"action_masks": list(map(np.asarray, self.env.env_method(METHOD)))} if self._sends_masks else {}
+
+    def _checked(self, actions: Any, mask: Any) -> Any:
+        """A client's actions as the environments take them. Hybrid ones come as a list with an array for each part."""
+        space, parts = self.env.action_space, parts_of(self.env.action_space)
+        arrays = actions if is_hybrid(space) else [actions]
+        if not isinstance(arrays, list) or len(arrays) != len(parts):
+            raise UsageError(f"actions must be a list of {len(parts)} arrays, one for each part of {space}.")
+        for part, array in zip(parts, arrays, strict=True):
+            self._check(part, array, mask)
+        return per_env(space, arrays) if is_hybrid(space) else actions
+
+    def _check(self, space: Any, actions: Any, mask: Any) -> None:
+        """A discrete action out of range could crash a simulator."""
+        shape = (self.env.num_envs, *(space.shape or ()))
         if not isinstance(actions, np.ndarray) or actions.shape != shape:
             raise UsageError(f"actions must be an array of shape {shape}.")
         if mask is not None and not (isinstance(mask, np.ndarray) and (mask.shape, mask.dtype) == (shape[:1], bool)):

@@ -19,7 +19,7 @@ _MAX_DEPTH = 32
 
 
 class Request(msgspec.Struct, tag_field="op", tag=str.lower, forbid_unknown_fields=True):
-    """The base of the five requests that a client can send."""
+    """The base of the six requests that a client can send."""
 
 
 class Hello(Request):
@@ -38,6 +38,10 @@ class Step(Request):
 
     actions: Any
     mask: Any = None
+
+
+class Masks(Request):
+    """Ask for each environment's `action_masks()`: now, and with the reply to each later reset and step."""
 
 
 class Render(Request):
@@ -82,11 +86,12 @@ def _unpack(code: int, data: memoryview) -> Any:
 
 encode = msgspec.msgpack.encode
 _ARRAYS = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], bytes])
-decode_request = msgspec.msgpack.Decoder(Hello | Reset | Step | Render | Bye, ext_hook=_unpack).decode
+decode_request = msgspec.msgpack.Decoder(Hello | Reset | Step | Masks | Render | Bye, ext_hook=_unpack).decode
 decode_reply = msgspec.msgpack.Decoder(dict[str, Any], ext_hook=_unpack).decode
 
 
-def describe_space(space: spaces.Space[Any], nested: bool = False) -> dict[str, Any]:
+def describe_space(space: spaces.Space[Any], depth: int = _MAX_DEPTH) -> dict[str, Any]:
+    """`depth` is how many levels of `Dict` and `Tuple` it may have."""
     if isinstance(space, spaces.Box):
         return {"kind": "Box", "low": space.low, "high": space.high}
     if isinstance(space, spaces.Discrete):
@@ -95,10 +100,10 @@ def describe_space(space: spaces.Space[Any], nested: bool = False) -> dict[str, 
         return {"kind": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
     if isinstance(space, spaces.MultiBinary):
         return {"kind": "MultiBinary", "n": space.n if isinstance(space.n, int) else list(map(int, space.n))}
-    if isinstance(space, spaces.Dict) and not nested:
-        return {"kind": "Dict", "parts": [[key, describe_space(part, True)] for key, part in space.spaces.items()]}
-    if isinstance(space, spaces.Tuple) and not nested:
-        return {"kind": "Tuple", "parts": [describe_space(part, True) for part in space.spaces]}
+    if isinstance(space, spaces.Dict) and depth:
+        return {"kind": "Dict", "parts": [[key, describe_space(part, depth - 1)] for key, part in space.spaces.items()]}
+    if isinstance(space, spaces.Tuple) and depth:
+        return {"kind": "Tuple", "parts": [describe_space(part, depth - 1) for part in space.spaces]}
     raise UsageError(f"The space {space} cannot be served.")
 
 

@@ -13,7 +13,8 @@ State = Any
 class TensorEnv(ABC):
     """A stateless environment over a batch. A state is a tensor, or a dict of tensors, with one row a replica.
 
-    Methods return new tensors on `generator.device`, and draw their random numbers from `generator`.
+    Methods return new tensors on `generator.device`, and draw their random numbers from `generator`. For action masks,
+    also define `action_masks(state)`, which returns (n, choices) booleans.
     """
 
     observation_space: spaces.Space[Any]
@@ -30,10 +31,10 @@ class TensorEnv(ABC):
 
     @abstractmethod
     def transition(
-        self, state: State, action: Tensor, generator: torch.Generator
+        self, state: State, action: Any, generator: torch.Generator
     ) -> tuple[State, Tensor, Tensor] | tuple[State, Tensor, Tensor, dict[str, Tensor]]:
         """The next state, (n,) rewards, and (n,) booleans for termination. Time limits are applied elsewhere.
 
-        Discrete actions are int64. Box actions are float32, within their bounds. A fourth value may follow: the step's
-        `info`, as a dict of (n, ...) tensors.
+        Discrete actions are int64. Box actions are float32, within their bounds. A `Dict` or `Tuple` space gives a dict
+        or a tuple of those. A fourth value may follow: the step's `info`, as a dict of (n, ...) tensors.
         """

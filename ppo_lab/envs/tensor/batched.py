@@ -55,7 +55,7 @@ class BatchedEnv:
         self.returns.zero_()
 
     @torch.no_grad()
-    def step(self, actions: Tensor, active: Tensor | None = None) -> Transition:
+    def step(self, actions: Any, active: Tensor | None = None) -> Transition:
         """Step the `active` replicas, or all. Each computes both a step and a reset, and keeps the one that applies."""
         env, limit = self.env, self.env.max_episode_steps
         state, rewards, terminated, *info = env.transition(self.state, actions, self.generator)
@@ -77,6 +77,13 @@ class BatchedEnv:
         torch.mul(lengths, running, out=self.steps)
         self.returns.copy_(returns.where(running, 0.0))
         return Transition(self.observations, rewards, dones, truncated, final, returns, lengths, infos)
+
+    @torch.no_grad()
+    def action_masks(self) -> Tensor:
+        """(n, choices) booleans, from the environment's method or else from its observation."""
+        method = getattr(self.env, "action_masks", None)
+        masks = self.observations["action_mask"] if method is None else method(self.state)
+        return masks.reshape(self.n, -1) != 0
 
     def _fresh(self) -> State:
         fresh = self.env.initial_state(self.n, self.generator)

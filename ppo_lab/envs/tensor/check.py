@@ -12,10 +12,9 @@ from torch import Tensor
 
 from ppo_lab.envs.tensor.base import State, TensorEnv
 from ppo_lab.errors import UsageError, describe
+from ppo_lab.policy.action_parts import PLAIN_SPACES, assembled, parts_of
 from ppo_lab.settings.rules import COUNT, require
 from ppo_lab.utils.snapshots import RngState
-
-_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 class _Fault(Exception):
@@ -50,12 +49,13 @@ def action_dtype(space: spaces.Space[Any]) -> torch.dtype:
 
 
 def _check_attributes(env: TensorEnv) -> None:
-    observed = getattr(env, "observation_space", None)
+    observed: Any = getattr(env, "observation_space", None)
+    actions: Any = getattr(env, "action_space", None)
     for name, parts in (
         ("observation_space", observed.values() if isinstance(observed, spaces.Dict) else [observed]),
-        ("action_space", [getattr(env, "action_space", None)]),
+        ("action_space", parts_of(actions)),
     ):
-        if not all(isinstance(part, _SPACES) for part in parts):
+        if not all(isinstance(part, PLAIN_SPACES) for part in parts):
             raise _Fault(
                 f"{name} must be a Box, Discrete, MultiDiscrete or MultiBinary, not {getattr(env, name, None)}"
             )
@@ -69,8 +69,9 @@ def _check_methods(env: TensorEnv, n: int, device: torch.device) -> dict[str, Te
     for name, leaf in _named("the state from initial_state", state).items():
         _check_tensor(name, leaf, (n, *getattr(leaf, "shape", ())[1:]), device)
     _check_observation(env, state, n, device)
-    action = _some_actions(env.action_space, n).to(device)
-    result = _call("transition", env.transition, {"state": state, "action": action}, state, action, generator)
+    parts = [_some_actions(part, n).to(device) for part in parts_of(env.action_space)]
+    guarded = {"state": state, "action": dict(enumerate(parts)) if len(parts) > 1 else parts[0]}
+    result = _call("transition", env.transition, guarded, state, assembled(env.action_space, parts), generator)
     if not isinstance(result, tuple) or len(result) not in (3, 4):
         raise _Fault("transition must return (state, reward, terminated), and may add an info")
     before, after = _named("the state", state), _named("the state", result[0])

@@ -11,8 +11,10 @@ from torch import Tensor
 from ppo_lab.envs.normalization import observation_moments
 from ppo_lab.envs.partial import steps_like
 from ppo_lab.envs.tensor.batched import BatchedEnv, Transition
+from ppo_lab.envs.tensor.check import action_dtype
 from ppo_lab.envs.tensor.classic import BUILT_IN
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
+from ppo_lab.policy.action_parts import assembled, first_choices, is_hybrid, split_columns
 from ppo_lab.utils.trees import Tree, to_numpy
 
 
@@ -25,6 +27,10 @@ class DeviceEnv:
         self.tensor_env, self.device, self.generator = batched.env, batched.device, batched.generator
         self.example_info = batched.example_info
         self.runs_users_code = type(batched.env) not in BUILT_IN.values()
+        self.action_masks = batched.action_masks
+        self._first_choices = None
+        if is_hybrid(env.action_space):
+            self._first_choices = torch.tensor(first_choices(env.action_space), dtype=torch.float32, device=self.device)
         self._normalizer = DeviceNormalizer(env, self.device) if isinstance(env, VecNormalize) else None
 
     def is_view_of(self, env: VecEnv) -> bool:
@@ -46,6 +52,11 @@ class DeviceEnv:
             self._normalizer.save(self._batched.observations)
 
     def step(self, actions: Tensor, active: Tensor | None) -> Transition:
+        """Hybrid actions are given flat, as the policy has them."""
+        if self._first_choices is not None:
+            space = self._vec_env.action_space
+            columns = split_columns(space, actions + self._first_choices)
+            actions = assembled(space, (values.to(action_dtype(part)) for part, values in columns))
         step = self._batched.step(actions, active)
         return step if self._normalizer is None else self._normalizer.apply(step, active)
 

@@ -26,7 +26,7 @@ from tests.cli.helpers import lab
 from tests.files import config, episodes
 from tests.helpers import CASES, SMALL, gap
 from tests.processes import started
-from tests.toys import Noise, numbers
+from tests.toys import HYBRID, VECTOR, Masked, Noise, numbers
 
 pytestmark = pytest.mark.slow
 
@@ -296,3 +296,18 @@ def test_a_run_is_resumed_and_evaluated_on_a_server_that_has_moved(here, capsys)
             assert lab(f"resume {run} --total-timesteps 128 --remote {second}") == 0
             assert lab(f"resume {run} --total-timesteps 192") == 0
     assert config(run)["settings"]["remote"]["addresses"] == [second]
+
+
+@pytest.mark.parametrize("source", ["method", "info"])
+def test_masks_and_hybrid_actions_cross_with_the_step(source, monkeypatch):
+    def train(env):
+        settings = {"action_masks": True, "max_mult": 2, "tail": "pause", "engine": "eager"}
+        return ppo_lab.PPO("MlpPolicy", env, **SMALL, **settings).learn(100)
+
+    make, asked, decode = partial(Masked, VECTOR, HYBRID, source), [], wire.decode_request
+    monkeypatch.setattr(wire, "decode_request", lambda data: asked.append(decode(data)) or asked[-1])
+    with serving(make, 2) as one, serving(make, 1) as other, closing(RemoteVecEnv([one, other])) as remote:
+        assert remote.action_space == HYBRID
+        assert gap(train(remote), train(ppo_lab.make_env(make, 3))) == 0
+    kinds = [type(request) for request in asked]
+    assert kinds.count(wire.Masks) == 2 * (source == "method") < 30 < kinds.count(wire.Step)

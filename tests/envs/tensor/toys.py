@@ -48,3 +48,17 @@ class Walk(TensorEnv):
 class CostlyWalk(Walk):
     def transition(self, state, action, generator):
         return *super().transition(state, action, generator), {"cost": action.abs().sum(1), "place": state["place"]}
+
+
+class GearedWalk(Walk):
+    """Hybrid actions. The place decides which gear is forbidden, and taking that one gives a reward of NaN."""
+
+    action_space = spaces.Dict([("move", Walk.action_space), ("gear", spaces.Discrete(3, start=1))])
+
+    def action_masks(self, state):
+        return torch.arange(3, device=state["place"].device) != (10 * state["place"][:, :1]).abs().long() % 3
+
+    def transition(self, state, action, generator):
+        gear = action["gear"][:, None]
+        after, reward, terminated = super().transition(state, action["move"] * gear / 3, generator)
+        return after, reward.where(self.action_masks(state).gather(1, gear - 1)[:, 0], torch.nan), terminated

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ppo_lab.engines.graphs.backend import Backend, Capturable
+from ppo_lab.engines.graphs.cpu.lstm import CompiledLstm
 from ppo_lab.engines.graphs.cpu.program import Program
 from ppo_lab.engines.graphs.cpu.recorder import Recorder
 from ppo_lab.engines.graphs.cpu.schedule import schedule
@@ -19,6 +20,7 @@ class CompiledCpu(Backend):
     for_gpu = False
     rounds_as_torch = False
     uses_arrays = True
+    lstm = CompiledLstm()
 
     def __init__(self, device: torch.device, needs_comparable_reads: bool = False) -> None:
         super().__init__(device)
