@@ -37,6 +37,12 @@ def _full_precision_on_gpus(monkeypatch, pytestconfig):
 
 
 @pytest.fixture
+def without_cudnn(monkeypatch):
+    """A GPU's `nn.LSTM` then does the arithmetic of the graphs, which step the cell themselves."""
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+
+
+@pytest.fixture
 def here(tmp_path, monkeypatch):
     """Work in an empty folder."""
     monkeypatch.chdir(tmp_path)

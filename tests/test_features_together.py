@@ -33,7 +33,7 @@ def with_all(backend, engine, **settings):
 @pytest.mark.parametrize(
     ("backend", "tail"), [("sync", "train"), ("sync", "drop"), ("sync", "pause"), ("tensor", "pause")]
 )
-def test_graphs_train_as_eager_does_and_stop_capturing(backend, tail, engine, captures):
+def test_graphs_train_as_eager_does_and_stop_capturing(backend, tail, engine, captures, without_cudnn):
     eager = with_all(backend, "eager", tail=tail, device=device_of(engine)).learn(40)
     model = with_all(backend, engine, tail=tail).learn(40)
     assert gap(model, eager) < 1e-4

@@ -84,9 +84,15 @@ def test_two_updates_end_on_its_weights(case, engine):
 
 @pytest.mark.parametrize("engine", [CUDA_GRAPH])
 @pytest.mark.parametrize("case", list(CASES)[:7])
-def test_a_gpus_graphs_end_on_the_weights_of_eager(case, engine):
+def test_a_gpus_graphs_end_on_the_weights_of_eager(case, engine, without_cudnn):
     one, other = (build(ppo_lab, case, engine=name, device=device_of(engine)).learn(96) for name in (engine, "eager"))
     assert gap(one, other) < 1e-4
+
+
+@pytest.mark.gpu
+def test_they_also_agree_with_cudnns_recurrent_layers():
+    one, other = (build(ppo_lab, "lstm", engine=name, device="cuda").learn(96) for name in ("cuda_graph", "eager"))
+    assert gap(one, other) < 1e-3
 
 
 @pytest.mark.parametrize("case", ["masks", "masks_multi_discrete", "masks_multi_binary", "lstm_layers", "lstm_shared"])

@@ -25,12 +25,15 @@ class PPG(ppo_lab.Variant):
         return {"share_features_extractor": False}
 
     def setup(self, policy: ActorCriticPolicy) -> None:
+        if hasattr(policy, "lstm_actor"):
+            raise ValueError("ppg cannot train an LSTM, since its auxiliary phase keeps no sequences.")
         self.head = torch.nn.Linear(policy.mlp_extractor.latent_dim_pi, 1)
 
     def phases(self, phases: list[ppo_lab.Phase], update: ppo_lab.Update) -> list[ppo_lab.Phase]:
         rollout, seen = update.rollout, update.rollout.observations
         fields = {f"seen/{key}": x for key, x in seen.items()} if isinstance(seen, dict) else {"observations": seen}
         fields |= rollout.extras | {"returns": rollout.returns, "old_values": rollout.values}
+        fields |= {} if rollout.action_masks is None else {"action_masks": rollout.action_masks}
         for name, field in fields.items():  # in `state`, a checkpoint has them
             self.state[f"local/{update.index % self.aux_every}/{name}"] = field[rollout.valid]
         if (update.index + 1) % self.aux_every:

@@ -23,7 +23,7 @@ import ppo_lab
 from ppo_lab import UsageError, make_env
 from ppo_lab.envs.multiprocess.pool import WorkerPool
 from tests.cli.helpers import lab
-from tests.envs.tensor.toys import Counting
+from tests.envs.tensor.toys import Counting, GearedWalk
 from tests.files import config
 from tests.helpers import GRAPHS, SMALL, Hooks, device_of, gap, vec
 from tests.toys import BOX, VECTOR, Masked, Noise
@@ -126,7 +126,9 @@ class Tempered(ppo_lab.Variant):
 
 @pytest.mark.parametrize("engine", GRAPHS)
 @pytest.mark.parametrize(
-    "settings", [{"policy": Scaled}, {"variant": Tempered}, {"variant": "ppo_kl_penalty"}], ids=str
+    "settings",
+    [{"policy": Scaled}, {"variant": Tempered}, {"variant": "ppg", "variant_kwargs": {"aux_every": 1}}],
+    ids=["subclass", "distribution", "phase"],
 )
 def test_a_users_policy_and_distribution_are_masked_on_every_engine(settings, engine):
     settings = settings | {"device": device_of(engine)}
@@ -189,6 +191,11 @@ def test_so_does_one_of_a_tensor_environment():
         masked(make_env(Closing, 2, backend="tensor")).learn(32)
     with pytest.raises(UsageError, match=r"environment 0 at step 0 has shape \(3,\)"):
         masked(make_env(type("Wide", (Closing,), {"width": 3}), 2, backend="tensor"))
+
+
+def test_the_check_of_a_tensor_environment_takes_allowed_actions():
+    env = make_env(GearedWalk, 100, backend="tensor")  # a forbidden gear would give NaN, which the check refuses
+    assert np.sum(env.env_method("action_masks")) == 200
 
 
 def test_masks_that_cannot_be_had_or_used_are_an_error():

@@ -31,7 +31,7 @@ class OtherState(Noise):
 
 @pytest.mark.parametrize("engine", ["eager", *GRAPHS])
 @pytest.mark.parametrize("policy", ["MultiInputPolicy", "MultiInputLstmPolicy"])
-def test_a_hidden_key_changes_the_values_and_no_action(policy, engine):
+def test_a_hidden_key_changes_the_values_and_no_action(policy, engine, without_cudnn):
     settings = {"engine": engine, "device": device_of(engine), "policy_kwargs": {"net_arch": [8]}}
     one, other = (
         asymmetric(policy, partial(kind, SPACE, BOX), **settings).learn(32).rollout_buffer

@@ -20,6 +20,7 @@ from tests.helpers import GRAPHS, SMALL, Hooks, device_of, gap, vec, weights
 from tests.toys import BOX, VECTOR, Noise, Recall, Scripted
 
 TINY = {"lstm_hidden_size": 6, "net_arch": [6]}
+pytestmark = pytest.mark.usefixtures("without_cudnn")
 
 
 def recurrent(env=None, keywords=(), **settings):
@@ -153,6 +154,7 @@ class OwnData(ppo_lab.Variant):
     ("make", "message"),
     [
         (lambda: recurrent(variant=OwnData).learn(32), "no sequences for an LSTM"),
+        (lambda: recurrent(variant="ppg"), "ppg cannot train an LSTM"),
         (lambda: recurrent(keywords={"lstm_kwargs": {"bidirectional": True}}), "cannot take bidirectional"),
         (lambda: recurrent(Noise(spaces.Dict(a=VECTOR))), "need MultiInputLstmPolicy"),
         (lambda: recurrent(engine="cpu_kernels"), "cannot run a policy with an LSTM"),

@@ -1,8 +1,9 @@
 """Checks a user's `TensorEnv`, and says what is wrong with it."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import deepcopy
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ppo_lab.envs.tensor.base import State, TensorEnv
 from ppo_lab.errors import UsageError, describe
-from ppo_lab.policy.action_parts import PLAIN_SPACES, assembled, parts_of
+from ppo_lab.policy.action_parts import PLAIN_SPACES, assembled, choices_of, parts_of
 from ppo_lab.settings.rules import COUNT, require
 from ppo_lab.utils.snapshots import RngState
 
@@ -70,6 +71,8 @@ def _check_methods(env: TensorEnv, n: int, device: torch.device) -> dict[str, Te
         _check_tensor(name, leaf, (n, *getattr(leaf, "shape", ())[1:]), device)
     _check_observation(env, state, n, device)
     parts = [_some_actions(part, n).to(device) for part in parts_of(env.action_space)]
+    if (masks := _masks(env, state, n)) is not None:
+        parts = list(_within_masks(env.action_space, parts, masks.to(device)))
     guarded = {"state": state, "action": dict(enumerate(parts)) if len(parts) > 1 else parts[0]}
     result = _call("transition", env.transition, guarded, state, assembled(env.action_space, parts), generator)
     if not isinstance(result, tuple) or len(result) not in (3, 4):
@@ -136,6 +139,25 @@ def _check_tensor(
 
 def _named(name: str, tree: Any) -> dict[str, Any]:
     return {f"{name}[{key!r}]": leaf for key, leaf in tree.items()} if isinstance(tree, dict) else {name: tree}
+
+
+def _masks(env: TensorEnv, state: State, n: int) -> Tensor | None:
+    """The state's (n, choices) action masks. None if it has none that fit, which is an error only once they are on."""
+    if (method := getattr(env, "action_masks", None)) is not None:
+        masks = _call("action_masks", method, {"state": state}, state)
+    else:
+        masks = seen.get("action_mask") if isinstance(seen := env.observe(state), dict) else None
+    fits = isinstance(masks, Tensor) and 0 < masks.numel() == n * sum(choices_of(env.action_space))
+    return masks.reshape(n, -1) != 0 if fits else None
+
+
+def _within_masks(space: spaces.Space[Any], by_part: list[Tensor], masks: Tensor) -> Iterator[Tensor]:
+    """Put the first allowed choice in each discrete dimension."""
+    firsts = (column.byte().argmax(1) for column in masks.split(choices_of(space), 1))
+    for part, actions in zip(parts_of(space), by_part, strict=True):
+        if columns := list(islice(firsts, len(choices_of(part)))):
+            actions = torch.stack(columns, 1).reshape(actions.shape) + actions.new_tensor(getattr(part, "start", 0))
+        yield actions
 
 
 def _some_actions(space: spaces.Space[Any], n: int) -> Tensor:
