@@ -9,6 +9,11 @@ import shutil
 import sys
 from pathlib import Path
 from statistics import fmean, stdev
+from typing import Any
+
+import sb3_contrib
+from sb3_contrib.common.envs import InvalidActionEnvDiscrete
+from sb3_contrib.common.maskable.evaluation import evaluate_policy
 
 import ppo_lab
 from benchmarks.common import ROOT, publish, table
@@ -151,6 +156,16 @@ def contrib() -> None:
     preset = os.path.relpath(ROOT / "benchmarks" / "published.yml")
     rows = [(*reached(preset, f"benchmarks.{env}", 5), published) for env, published in PUBLISHED_FOR_CONTRIB.items()]
     publish("contrib", table((*REACHED, "published"), rows))
+    seeds, packages = (32, *range(5)), {"sb3-contrib": sb3_contrib, "PPO Lab": ppo_lab}
+    rows = [(name, *(masked_return(package, seed) for seed in seeds)) for name, package in packages.items()]
+    publish("masked", table(("seed", *map(str, seeds)), rows))
+
+
+def masked_return(package: Any, seed: int) -> str:
+    """The mean return of 20 episodes, under the settings of sb3-contrib's docs."""
+    env = InvalidActionEnvDiscrete(dim=80, n_invalid_actions=60)
+    model = package.MaskablePPO("MlpPolicy", env, gamma=0.4, seed=seed, device="cpu").learn(5000)
+    return f"{evaluate_policy(model, env, 20, warn=False)[0]:.2f}"
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 import pettingzoo
+from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor
 
 import ppo_lab
@@ -31,8 +32,14 @@ class BothPlayers(gymnasium.Env):
 class ZeroSum(ppo_lab.Variant):
     """The next position is the opponent's, so its value counts against the mover. That is GAE with -gamma."""
 
+    def setup(self, policy: ActorCriticPolicy) -> None:
+        self.policy = policy
+
     def advantages(self, rollout: ppo_lab.Rollout) -> tuple[Tensor, Tensor]:
-        advantages = rollout.gae(rollout.rewards, rollout.values, rollout.next_values, gamma=-rollout.gamma)
+        # Where a time limit cuts a game, these are the values of its last position, and not of the next game's first.
+        next_values = self.policy.value_net(rollout.next_critic_latent)[..., 0]
+        rewards = rollout.rewards - rollout.bootstrap
+        advantages = rollout.gae(rewards, rollout.values, next_values, gamma=-rollout.gamma)
         return advantages, advantages + rollout.values
 
 

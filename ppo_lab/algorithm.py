@@ -11,6 +11,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, ClassVar, Self
 
+import gymnasium
 import numpy as np
 import stable_baselines3
 import torch
@@ -25,6 +26,7 @@ from ppo_lab.construction import accepting_hybrid_actions
 from ppo_lab.distributed import ranks
 from ppo_lab.engines.device import device_for_engine
 from ppo_lab.envs.registry import find_spec
+from ppo_lab.envs.sync import SyncVecEnv
 from ppo_lab.envs.vector import adapt_env
 from ppo_lab.errors import UsageError, unknown
 from ppo_lab.policy.action_parts import is_hybrid
@@ -144,6 +146,10 @@ class PPO(stable_baselines3.PPO):
         self.action_masks = action_masks or is_maskable(self.policy_class)
         if action_masks and env is not None and not is_hybrid(self.action_space):
             self.policy_class = MASKABLE.get(self.policy_class, self.policy_class)
+        if self.action_masks and self.env is not None and isinstance(env, (str, gymnasium.Env)):
+            # Unlike SB3's `DummyVecEnv`, ours gives sb3-contrib's evaluation the masks of an info or an observation.
+            [monitored] = vars(self.env.unwrapped)["envs"]
+            self.env = self._wrap_env(SyncVecEnv([lambda: monitored]))
         if isinstance(env, str) and self.env is not None:
             vars(self.env.unwrapped)["made_with"] = {"env": env}
         if _init_setup_model:
@@ -190,7 +196,7 @@ class PPO(stable_baselines3.PPO):
             callback.on_training_start(Locals(locals()), globals())
             while self.num_timesteps < total_timesteps:
                 start = self.num_timesteps
-                go_on = self.collect_rollouts(self.env, callback, self.rollout_buffer, n_rollout_steps=self.n_steps)
+                go_on = self._lab_collect(self.env, callback)
                 if not trainer.parallel.join_rollouts(self, go_on, start):
                     break
                 iteration += 1
@@ -304,6 +310,10 @@ class PPO(stable_baselines3.PPO):
     def __getstate__(self) -> dict[str, Any]:
         """Even a shallow copy gets a trainer and engines of its own."""
         return vars(self) | {"_lab_trainer": copy.copy(self._lab_trainer)}
+
+    def _lab_collect(self, env: VecEnv, callback: BaseCallback) -> bool:
+        """Call `collect_rollouts` as SB3 does. `MaskablePPO` passes one more argument."""
+        return self.collect_rollouts(env, callback, self.rollout_buffer, n_rollout_steps=self.n_steps)
 
     # The rest are SB3's and sb3-contrib's own private members.
 

@@ -5,7 +5,9 @@ from typing import Any, Self
 
 import torch
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.vec_env import VecEnv
 
 from ppo_lab.algorithm import PPO
 from ppo_lab.errors import UsageError
@@ -59,10 +61,28 @@ class MaskablePPO(PPO):
         progress_bar: bool = False,
         **keywords: Any,
     ) -> Self:
-        """As `PPO.learn`. `use_masking` sets the model's `action_masks`."""
-        self.action_masks = use_masking
+        """As `PPO.learn`. `use_masking` takes the place of `action_masks` during this call."""
+        before, self.action_masks = self.action_masks, use_masking
         common = total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
-        return super().learn(*common, **keywords)
+        try:
+            return super().learn(*common, **keywords)
+        finally:
+            self.action_masks = before
+
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        rollout_buffer: RolloutBuffer,
+        n_rollout_steps: int,
+        use_masking: bool = True,
+    ) -> bool:
+        """As `PPO.collect_rollouts`. `use_masking` sets the model's `action_masks`, which the update reads too."""
+        self.action_masks = use_masking
+        return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
+
+    def _lab_collect(self, env: VecEnv, callback: BaseCallback) -> bool:
+        return self.collect_rollouts(env, callback, self.rollout_buffer, self.n_steps, self.action_masks)
 
 
 class RecurrentPPO(PPO):

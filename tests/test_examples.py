@@ -1,10 +1,12 @@
 import runpy
 import shutil
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 
+import ppo_lab
 from examples import cuda_kernel_env
 from tests.helpers import GRAPHS, ROOT, device_of, gap
 
@@ -33,6 +35,17 @@ def test_self_play_learns_to_beat_random_moves():
 
     # Random moves lose 44% of their games against each other.
     assert self_play.against_random(self_play.train(40_000))["losses"] < 0.08
+
+
+def test_in_self_play_the_value_after_a_time_limit_is_the_opponents():
+    from examples import self_play
+
+    env = gymnasium.wrappers.TimeLimit(self_play.BothPlayers(), 2)
+    settings = {"n_steps": 2, "batch_size": 2, "gamma": 0.5, "gae_lambda": 1, "learning_rate": 0.0}
+    model = ppo_lab.PPO("MultiInputPolicy", env, action_masks=True, variant=self_play.ZeroSum, **settings)
+    model.policy.value_net.weight.data.zero_()
+    model.policy.value_net.bias.data.fill_(8)
+    assert model.learn(2).rollout_buffer.returns[:, 0].tolist() == [2, -4]
 
 
 def test_ddpg_learns_pendulum():

@@ -145,8 +145,14 @@ def test_a_users_maskable_buffer_runs_on_its_loop():
 def test_without_use_masking_it_trains_as_its_own_does():
     settings = {"policy": "MlpPolicy", "device": "cpu"} | SETTINGS
     theirs = sb3_contrib.MaskablePPO(env=vec(Noise, 3), **settings).learn(96, use_masking=False)
-    ours = ppo_lab.MaskablePPO(env=vec(Noise, 3), **settings, engine="eager").learn(96, use_masking=False)
+
+    class Overriding(ppo_lab.MaskablePPO):
+        def collect_rollouts(self, env, callback, rollout_buffer, n_rollout_steps, use_masking=True):
+            return super().collect_rollouts(env, callback, rollout_buffer, n_rollout_steps, use_masking)
+
+    ours = Overriding(env=vec(Noise, 3), **settings, engine="eager").learn(96, use_masking=False)
     assert gap(ours, theirs) < 1e-5
+    assert ours.action_masks
 
 
 def test_callbacks_see_its_states():

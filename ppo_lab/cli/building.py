@@ -18,6 +18,7 @@ from ppo_lab.distributed import Ranks, ranks
 from ppo_lab.engines.eager import EagerUpdateStep
 from ppo_lab.envs.config import make_from_config
 from ppo_lab.envs.make import make_env
+from ppo_lab.envs.masks import MaskReader
 from ppo_lab.errors import NeedsRealData, TrainingError, UsageError, describe, explained
 from ppo_lab.runs.describe import to_json
 from ppo_lab.settings import readers, schema
@@ -32,6 +33,10 @@ from ppo_lab.variant.rollout import Rollout
 @contextmanager
 def checked_model(spec: RunSpec) -> Iterator[PPO]:
     """Yield the spec's model after trying its variant, so that a mistake is raised early. Closes the environment."""
+    if spec.settings["action_masks"]:
+        with closing(build_env(spec)) as env:  # only a reset shows masks, and the run's environments must be fresh
+            observations = env.reset()
+            MaskReader(env).read(observations, "at step 0")
     with closing(build_env(spec)) as env:
         model = build_model(spec, env)
         if passes_trial(model):

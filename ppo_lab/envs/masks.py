@@ -104,7 +104,7 @@ class MaskReader:
     def read(self, observations: Any, when: str) -> np.ndarray:
         """(n_envs, choices) booleans for these observations, which are the latest. `when` is for a message."""
         if self._method is not None:
-            masks = list(self._method())
+            masks = self._from_method(self._method)
         elif self._has_infos is not None:
             masks = [info.get(KEY) for info in latest_infos(self._has_infos)]
         else:
@@ -117,6 +117,14 @@ class MaskReader:
     def note_step(self, infos: Sequence[Info], dones: np.ndarray, active: np.ndarray | None = None) -> None:
         if self._method is None and self._has_infos is not None:
             note_infos(self._has_infos, infos, dones, active)
+
+    def _from_method(self, method: Callable[[], Any]) -> list[Any]:
+        try:
+            return list(method())
+        except TypeError as error:
+            if "is not callable" not in str(error):
+                raise
+            raise UsageError(f"The environment's {METHOD} must be a method, not a property or an array.") from error
 
     def _raw_key(self, observations: Any) -> np.ndarray:
         """The observation's mask, as it was before any normalising or stacking."""

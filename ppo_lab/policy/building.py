@@ -94,6 +94,8 @@ class PolicyBuilder:
             return
         if unfit := [name for name in _UNFIT_LSTM_KEYWORDS if (keywords.get("lstm_kwargs") or {}).get(name)]:
             raise UsageError(f"A recurrent policy cannot take {', '.join(unfit)} in lstm_kwargs.")
+        if keywords.get("shared_lstm") and keywords.get("enable_critic_lstm", True):
+            raise UsageError("With shared_lstm, the critic has no LSTM of its own. Also pass enable_critic_lstm=False.")
         has_own_extractor = "features_extractor_class" in keywords
         if isinstance(observations, spaces.Dict) and self._kind in MULTI_INPUT and not has_own_extractor:
             raise UsageError(f"Dict observations need MultiInputLstmPolicy, not {name_of(self._kind)}.")

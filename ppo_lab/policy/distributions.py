@@ -9,9 +9,10 @@ from torch import Tensor
 from torch import distributions as td
 from torch.nn import functional
 
-# The logit that pads a dimension with fewer choices. Its probability is 0, but unlike -inf it never gives NaN.
+# The logit of a forbidden choice, or of one that pads a dimension with fewer.
+# Its probability is 0, but unlike -inf it never gives NaN.
 _NEVER = -1e30
-# The logit of an action that a mask forbids, as in sb3-contrib.
+# The logit of a bit that a mask forbids to be 1.
 _FORBIDDEN = -1e8
 
 
@@ -70,7 +71,7 @@ def gaussian(mean: Tensor, std: Tensor) -> td.Distribution:
 
 
 def masked_categorical(logits: Tensor, masks: Tensor) -> td.Categorical:
-    return categorical(logits.masked_fill(~masks, _FORBIDDEN))
+    return categorical(logits.masked_fill(~masks, _NEVER))
 
 
 def masked_bernoulli(logits: Tensor, masks: Tensor) -> Bernoulli:

@@ -74,6 +74,7 @@ class MaskCheck:
         if not counts:
             raise UsageError(f"Action masks need discrete actions, and the action space is {space}.")
         self.size, self._firsts = sum(counts), np.cumsum([0, *counts[:-1]])
+        self._row_size = counts[0] if len(set(counts)) == 1 else self.size
 
     def __call__(self, given: Sequence[Any], when: str) -> np.ndarray:
         """`when` follows the environment's number in a message, as in "at step 12"."""
@@ -96,7 +97,8 @@ class MaskCheck:
             array = np.asarray(mask)
         except ValueError:
             raise UsageError(f"The action mask of {whose} must be one flat array. Concatenate its parts.") from None
-        if array.size != self.size:
+        # A row for each dimension is fine too. A row for each choice would be misread.
+        if array.size != self.size or np.squeeze(array).shape[-1:] not in ((self.size,), (self._row_size,), ()):
             raise UsageError(
                 f"The action mask of {whose} has shape {array.shape}, and {self._space} needs shape ({self.size},)."
             )

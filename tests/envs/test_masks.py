@@ -207,6 +207,29 @@ def test_masks_that_cannot_be_had_or_used_are_an_error():
         masked(Masked()).predict(np.zeros((2, 3)), action_masks=np.ones(5))
 
 
+def test_a_mask_may_have_a_row_for_each_dimension_but_not_for_each_choice():
+    model, rows = masked(Masked(VECTOR, spaces.MultiBinary(3))), np.array([[0, 1], [1, 0], [0, 1]])
+    assert model.predict(np.zeros(3), action_masks=rows)[0].tolist() == [1, 0, 1]
+    with pytest.raises(UsageError, match=r"has shape \(2, 3\)"):
+        model.predict(np.zeros(3), action_masks=rows.T)
+
+
+def test_a_property_is_not_taken_for_the_method():
+    with pytest.raises(UsageError, match="must be a method"):
+        masked(type("Holds", (Noise,), {"action_masks": np.ones(3, bool)})()).learn(16)
+
+
+def test_the_models_own_environment_serves_contribs_evaluation():
+    model = masked(Masked(source="info")).learn(16)
+    assert np.isfinite(evaluate_policy(model, model.get_env(), 5, deterministic=False)[0])
+
+
+def test_the_flag_without_masks_makes_no_folder(here, capsys):
+    assert lab("train --env CartPole-v1 --action-masks") == 2
+    assert "offers no masks" in capsys.readouterr().err
+    assert not any(here.iterdir())
+
+
 def test_masks_that_are_off_get_one_hint(caplog):
     with caplog.at_level(logging.WARNING, "ppo_lab"):
         masked(Noise(), action_masks=False).learn(16)
