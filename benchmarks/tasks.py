@@ -61,4 +61,5 @@ def without_velocities(env_id: str, kept: list[int], **keywords: Any) -> gymnasi
 
 
 for _id, _kept in {"CartPole-v1": [1, 0, 1, 0], "Pendulum-v1": [1, 1, 0], "MountainCarContinuous-v0": [1, 0]}.items():
-    gymnasium.register(_id.replace("-", "NoVel-"), without_velocities, kwargs={"env_id": _id, "kept": _kept})
+    _keywords = {"env_id": _id, "kept": _kept}
+    gymnasium.register(_id.replace("-", "NoVel-"), f"{__name__}:without_velocities", kwargs=_keywords)

@@ -153,9 +153,10 @@ def test_an_episode_that_a_wrapper_ends_is_counted(tmp_path):
 class Returning:
     """Follows Breakout's ball in the console's memory, and never presses FIRE."""
 
-    device, use_sde, policy = torch.device("cpu"), False, Mock()
+    device, use_sde, action_masks, policy = torch.device("cpu"), False, False, Mock()
 
     def __init__(self, env):
+        self.action_space = env.action_space
         self.games = [each.unwrapped.ale for each in env.envs]
 
     def predict(self, observations, deterministic):
