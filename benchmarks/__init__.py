@@ -1,1 +1,1 @@
-"""Measurements. Run each from the root of the checkout, as `python -m benchmarks.<name>`."""
+"""Measurements. Run each from the root of the checkout, as `python -m benchmarks.<package>.<name>`."""

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from benchmarks import simulation
+from benchmarks.studies import simulation
 from ppo_lab.analysis import aggregate
 from ppo_lab.analysis.verdicts import interquartile_mean, verdicts
 

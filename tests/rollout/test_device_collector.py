@@ -8,7 +8,7 @@ from stable_baselines3.common import callbacks
 from stable_baselines3.common.vec_env import VecCheckNan, VecFrameStack, VecNormalize
 
 import ppo_lab
-from benchmarks.launches import count
+from benchmarks.gpu.launches import count
 from ppo_lab.envs import TensorVecEnv
 from ppo_lab.envs.tensor.classic import BUILT_IN
 from tests import variants

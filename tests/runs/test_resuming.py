@@ -20,7 +20,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
 
 import ppo_lab
-from benchmarks import kills, leaks
+from benchmarks.studies import kills, leaks
 from ppo_lab.errors import Diverged, UsageError
 from ppo_lab.rollout.loop import StoppingRule
 from ppo_lab.runs.checkpoints import checkpoints_of, read_checkpoint

@@ -8,7 +8,7 @@ import torch
 from ppo_lab.variant.combined import CombinedVariant
 from tests.helpers import ENGINES, ROOT, Hooks, against_eager, build, gap
 
-CLIP_APART = str(ROOT / "benchmarks" / "clip_apart.py")
+CLIP_APART = str(ROOT / "benchmarks" / "studies" / "clip_apart.py")
 
 
 def test_the_dual_clip_floors_a_bad_actions_objective():

@@ -7,7 +7,7 @@ import stable_baselines3 as sb3
 import torch
 
 import ppo_lab
-from benchmarks.tasks import Chain, Speeding
+from benchmarks.studies.tasks import Chain, Speeding
 from ppo_lab import UsageError
 from ppo_lab.envs import TensorVecEnv
 from tests.envs.tensor.toys import CostlyWalk

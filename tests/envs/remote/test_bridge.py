@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays, scalar_dtypes
 
 import ppo_lab
-from benchmarks import bridge
+from benchmarks.speed import bridge
 from ppo_lab.envs import RemoteVecEnv, partial_step
 from ppo_lab.envs.remote import wire
 from ppo_lab.envs.remote.access import endpoint, make_keys

@@ -22,7 +22,7 @@ OURS: dict[str, dict[str, Any]] = {
     "PPO Lab, `ppo_split_optim`": {"settings": {"variant": "ppo_split_optim"}},
     "PPO Lab, `spo`": {"settings": {"variant": "spo"}},
     "PPO Lab, `ppo_kl_penalty`": {"settings": {"variant": "ppo_kl_penalty"}},
-    "PPO Lab, a user's variant": {"settings": {"variant": "benchmarks/user_variant.py"}},
+    "PPO Lab, a user's variant": {"settings": {"variant": "benchmarks/speed/user_variant.py"}},
     "PPO Lab, `sync`": {"backend": "sync"},
     "PPO Lab, `workers`": {"backend": "workers"},
     "PPO Lab, `bf16`": {"settings": {"precision": "bf16"}},
@@ -141,7 +141,3 @@ def main() -> None:
     ]
     publish("speed", table(header, found))
     chart(found)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Do `max_mult` and split optimizers help? Each arm is tuned by `ppo-lab tune`, and then trained on 20 fresh seeds.
 
-`python -m benchmarks.tuned_arms NAME ...` runs some of the studies, in runs/studies/, and resumes where it stopped.
+`python -m benchmarks.studies.tuned_arms NAME ...` runs some of them, in runs/studies/, and resumes where it stopped.
 """
 
 import os
@@ -18,7 +18,7 @@ SEEDS = 20
 SHARED = "--backend tensor --n-envs 16 --batch-size 256 --n-epochs 4"
 TUNING = "--trials 24 --seeds 2 --metric auc --search learning_rate=log(1e-4,1e-2)"
 
-LATE_REWARD = "--normalize --total-timesteps 2e5 --env benchmarks.tasks"
+LATE_REWARD = "--normalize --total-timesteps 2e5 --env benchmarks.studies.tasks"
 HORIZON = "gae_lambda=choice(0.9,0.95,0.99,1) gamma=choice(0.99,1)"
 STEPS = "n_steps=choice(16,64,256,1024)"
 # 20 times the shortest `n_steps` is enough for the longest episode to end.
@@ -31,7 +31,7 @@ RAW_REWARDS = "--normalize dict(norm_reward=False) --n-steps 128 --total-timeste
 CLIPPING = "vf_coef=log(0.01,1) max_grad_norm=log(0.1,10)"
 SPLIT_ARMS = {
     "`ppo`": ("", CLIPPING),
-    "`clip_apart`": (f"--variant {os.path.relpath(ROOT / 'benchmarks' / 'clip_apart.py')}", CLIPPING),
+    "`clip_apart`": (f"--variant {os.path.relpath(ROOT / 'benchmarks' / 'studies' / 'clip_apart.py')}", CLIPPING),
     "`ppo_split_optim`": ("--variant ppo_split_optim", "critic_learning_rate=log(1e-4,1e-2) max_grad_norm=log(0.1,10)"),
 }
 

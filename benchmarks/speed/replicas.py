@@ -54,7 +54,9 @@ def main() -> None:
     rows = []
     for env in BUILT_IN:
         for n_envs in COUNTS:
-            found = in_own_process("benchmarks.replicas", name=env, n_envs=n_envs, updates=max(1, 50_000 // n_envs))
+            found = in_own_process(
+                "benchmarks.speed.replicas", name=env, n_envs=n_envs, updates=max(1, 50_000 // n_envs)
+            )
             memory = f"{found['peak_mib']:.0f}", f"{found['bytes_each']:,.0f}"
             rows.append(
                 (

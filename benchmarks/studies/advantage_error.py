@@ -11,7 +11,7 @@ from torch import Tensor
 
 import ppo_lab
 from benchmarks.common import publish, table
-from benchmarks.tasks import Tally
+from benchmarks.studies.tasks import Tally
 from ppo_lab import maths
 
 N_ENVS, N_STEPS, ROLLOUTS, EPISODES = 2048, 64, 16, 100_000

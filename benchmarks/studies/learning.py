@@ -103,7 +103,7 @@ def main() -> None:
     def seeds_of(name: str, package: str) -> list[dict[str, Any]]:
         shares = [list(range(TASKS[name].seeds))[start::cores] for start in range(cores)]
         parts = pool.map(
-            lambda seeds: in_own_process("benchmarks.learning", package=package, name=name, seeds=seeds), shares
+            lambda seeds: in_own_process("benchmarks.studies.learning", package=package, name=name, seeds=seeds), shares
         )
         return [run for part in parts for run in part]
 

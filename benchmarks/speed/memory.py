@@ -43,7 +43,10 @@ def main() -> None:
     engines = ["eager", "cuda_graph"] if torch.cuda.is_available() else ["eager", "cpu_kernels"]
     env = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # freed tensors go back to the system at once
     rows = [
-        (name, *(f"{in_own_process('benchmarks.memory', env=env, **arm, engine=engine):.0f}" for engine in engines))
+        (
+            name,
+            *(f"{in_own_process('benchmarks.speed.memory', env=env, **arm, engine=engine):.0f}" for engine in engines),
+        )
         for name, arm in ARMS.items()
     ]
     publish("memory", table(("", *(f"`{engine}`, MiB" for engine in engines)), rows))

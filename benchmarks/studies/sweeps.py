@@ -6,7 +6,6 @@
 import csv
 import os
 import shutil
-import sys
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -17,7 +16,7 @@ from sb3_contrib.common.maskable.evaluation import evaluate_policy
 
 import ppo_lab
 from benchmarks.common import ROOT, publish, table
-from benchmarks.tasks import Speeding
+from benchmarks.studies.tasks import Speeding
 from ppo_lab.cli.main import run
 from ppo_lab.envs import TensorVecEnv
 
@@ -28,7 +27,7 @@ PENDULUM = f"--env Pendulum-v1 {SHARED} --eval-episodes 50 --gamma 0.95"
 ACROBOT = f"--env Acrobot-v1 {SHARED} --eval-episodes 50 --n-epochs 4"
 COST_LIMIT = 5
 ANY_TASK = "spo ppo_kl_penalty ppo_dual_clip ppo_adaptive_lr ppo_split_optim ppo_layer_norm"
-OWN_TASK = f"{SHARED} --eval-episodes 50 --n-epochs 4 --n-steps 64 --env benchmarks.tasks"
+OWN_TASK = f"{SHARED} --eval-episodes 50 --n-epochs 4 --n-steps 64 --env benchmarks.studies.tasks"
 # Each task's flags, and the variants that suit it.
 VARIANT_TASKS = {
     "Pendulum": (f"{PENDULUM} --normalize --n-steps 128", f"{ANY_TASK} rpo ppo_beta ppg --aux-every 16"),
@@ -51,9 +50,9 @@ PUBLISHED = {
     "Swimmer-v5": 282,
 }
 PUBLISHED_FOR_CONTRIB = {
-    "tasks:CartPoleNoVel-v1": "500",
-    "tasks:PendulumNoVel-v1": "-218",
-    "tasks:MountainCarContinuousNoVel-v0": "91.5",
+    "studies.tasks:CartPoleNoVel-v1": "500",
+    "studies.tasks:PendulumNoVel-v1": "-218",
+    "studies.tasks:MountainCarContinuousNoVel-v0": "91.5",
     "workloads:InvalidActions-v0": "over 90",
 }
 REACHED = ("", "steps", "seeds", "mean ± deviation", "range")
@@ -123,7 +122,7 @@ def tuned() -> None:
 
 
 def contrib() -> None:
-    preset = os.path.relpath(ROOT / "benchmarks" / "published.yml")
+    preset = os.path.relpath(ROOT / "benchmarks" / "studies" / "published.yml")
     rows = [(*reached(preset, f"benchmarks.{env}", 5), published) for env, published in PUBLISHED_FOR_CONTRIB.items()]
     publish("contrib", table((*REACHED, "published"), rows))
     seeds, packages = (32, *range(5)), {"sb3-contrib": sb3_contrib, "PPO Lab": ppo_lab}
@@ -136,9 +135,3 @@ def masked_return(package: Any, seed: int) -> str:
     env = InvalidActionEnvDiscrete(dim=80, n_invalid_actions=60)
     model = package.MaskablePPO("MlpPolicy", env, gamma=0.4, seed=seed, device="cpu").learn(5000)
     return f"{evaluate_policy(model, env, 20, warn=False)[0]:.2f}"
-
-
-if __name__ == "__main__":
-    studies = {study.__name__: study for study in (variants, tuned, contrib)}
-    for chosen in sys.argv[1:] or studies:
-        studies[chosen]()

@@ -124,7 +124,7 @@ def command_seconds(*words: str) -> float:
 
 def main() -> None:
     def measure(env: dict[str, str], function: str, **request: Any) -> Any:
-        return in_own_process("benchmarks.overheads", env=env, function=function, **request)
+        return in_own_process("benchmarks.speed.overheads", env=env, function=function, **request)
 
     with tempfile.TemporaryDirectory() as cache:
         installed = {"NUMBA_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}  # an install has its bytecode

@@ -43,7 +43,7 @@ def main() -> None:
     rows = []
     for workload, steps in STEPS.items():
         found = in_own_process(
-            "benchmarks.backends", workload=workload, backends=BACKENDS, steps=steps, repeats=REPEATS
+            "benchmarks.speed.backends", workload=workload, backends=BACKENDS, steps=steps, repeats=REPEATS
         )
         for name, values in found.items():
             ratios = (f"{median(values) / median(found[base]):.2f}" for base in BACKENDS[:2])

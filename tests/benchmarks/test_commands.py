@@ -4,7 +4,8 @@ import pytest
 import stable_baselines3 as sb3
 
 import ppo_lab
-from benchmarks import backends, device_bound, gpu_check, gpu_tests, launches
+from benchmarks.gpu import device_bound, isolated_tests, launches, parts
+from benchmarks.speed import backends
 from tests.helpers import ROOT, python
 
 pytestmark = pytest.mark.slow
@@ -41,8 +42,8 @@ def test_after_a_crash():
 
 def test_a_failed_gpu_test_cannot_spoil_later_ones(tmp_path):
     (tmp_path / "test_spoiling.py").write_text(SPOILING)
-    tests, outcomes = gpu_tests.collect(tmp_path, []), []
-    gpu_tests.run(tmp_path, tests, [], 1, outcomes.append)
+    tests, outcomes = isolated_tests.collect(tmp_path, []), []
+    isolated_tests.run(tmp_path, tests, [], 1, outcomes.append)
     assert [outcome.test for outcome in outcomes] == tests
     assert [outcome.result for outcome in outcomes] == ["failed", "passed", "failed", "passed"]
     assert "assert 1 == 2" in outcomes[0].detail
@@ -56,9 +57,9 @@ def test_a_failed_timing_is_reported_and_the_rest_go_on(tmp_path, monkeypatch):
         assert "out of luck" in (tmp_path / "report.md").read_text()
         return {"rate": 1234, "step_us": 1, "minibatch_us": 2, "gpu_mib": None, "peak_mib": 3}
 
-    monkeypatch.setattr(gpu_check, "in_own_process", measure)
-    report = gpu_check.Report(tmp_path / "report.md")
-    gpu_check.time_training(report, rehearse=True)
+    monkeypatch.setattr(parts, "in_own_process", measure)
+    report = parts.Report(tmp_path / "report.md")
+    parts.time_training(report, rehearse=True)
     assert (report.failures, (tmp_path / "report.md").read_text().count("1,234")) == (2, 4)
 
 

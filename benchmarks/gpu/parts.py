@@ -1,0 +1,135 @@
+"""The parts of the GPU check, and the report that they write to."""
+
+import math
+import os
+import threading
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import ROOT, in_own_process, results_from, table, table_row
+from benchmarks.gpu import device_bound, isolated_tests
+from ppo_lab.engines.device import SMALL_STEP
+
+SECONDS_A_TIMING = 180
+SMALL = {"iterations": 1, "n_envs": 2, "settings": {"n_steps": 8, "batch_size": 8, "n_epochs": 1}}
+
+
+class Report:
+    """Writes to the file and to the terminal at once, so that a check that is cut short loses nothing."""
+
+    def __init__(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("")
+        self.failures = 0
+        self._path = path
+        self._lock = threading.Lock()
+
+    def write(self, text: str) -> None:
+        with self._lock, self._path.open("a", encoding="utf-8") as file:
+            print(text, file=file)
+            print(text, flush=True)
+
+    def fail(self, what: str, detail: object) -> None:
+        self.failures += 1
+        self.write(f"\nFAILED: {what}\n\n```\n{detail}\n```\n")
+
+
+def time_training(report: Report, rehearse: bool) -> None:
+    """Images are stepped in parallel, for SB3 and for us. CartPole is stepped by SB3's `DummyVecEnv` for both."""
+    device, graphs = ("cpu", "rehearsal") if rehearse else ("cuda", "cuda_graph")
+    images = "pong-16" if find_spec("ale_py") and find_spec("cv2") else "frames-16"
+    header = ("workload", "", "steps/s", "times SB3", "µs a vector step", "µs a minibatch", "GPU MiB", "host MiB")
+    report.write(f"\n## Training\n\n{table(header, [])}")
+    for workload, iterations in {"cartpole-1": 3, images: 6, **({} if rehearse else {"cartpole-8": 30})}.items():
+        contenders = {"SB3": {}, graphs: {"engine": graphs}, "eager": {"engine": "eager"}}
+        if workload == "cartpole-8":
+            contenders[f"{graphs}, ppo_kl_penalty"] = {"engine": graphs, "variant": "ppo_kl_penalty"}
+        rates: dict[str, float] = {}
+        for name, settings in contenders.items():
+            contender, parallel = ("sb3", "subproc") if name == "SB3" else ("ours", "workers")
+            try:
+                found = in_own_process(
+                    "benchmarks.measure",
+                    timeout=SECONDS_A_TIMING,
+                    contender=contender,
+                    workload=workload,
+                    backend=parallel if workload == images and not rehearse else None,
+                    settings=settings | {"device": device},
+                    resize=SMALL if rehearse else {"iterations": iterations},
+                )
+            except RuntimeError as error:
+                report.fail(f"{name} on {workload}", error)
+                continue
+            rates[name] = found["rate"]
+            ratio = f"{found['rate'] / rates['SB3']:.1f}" if "SB3" in rates else ""
+            figures = (found[key] for key in ("step_us", "minibatch_us", "gpu_mib", "peak_mib"))
+            cells = ("" if figure is None else f"{figure:,.0f}" for figure in figures)
+            report.write(table_row((workload, name, f"{found['rate']:,.0f}", ratio, *cells)))
+
+
+def time_replicas(report: Report, rehearse: bool) -> None:
+    """Whole training on the tensor CartPole, with the rollout in the graph."""
+    request: dict[str, Any] = {"n_envs": 100_000, "updates": 20, "device": "cuda", "engine": "cuda_graph"}
+    if rehearse:
+        request = {"n_envs": 8, "updates": 1, "engine": "rehearsal", "batch_size": 64}
+    report.write("\n## Tensor environments\n")
+    try:
+        rate = in_own_process("benchmarks.speed.replicas", timeout=SECONDS_A_TIMING, name="CartPole-v1", **request)[
+            "rate"
+        ]
+    except RuntimeError as error:
+        return report.fail("tensor CartPole", error)
+    report.write(f"Tensor CartPole with {request['n_envs']:,} replicas: {rate:,.0f} steps/s.")
+
+
+def find_bound(report: Report, rehearse: bool) -> None:
+    header = ("width", "batch", "parameters times batch", "CPU, steps/s", "GPU, steps/s", "faster", "auto takes")
+    report.write(f'\n## The bound of `device="auto"`\n\n{table(header, [])}')
+    timed, request = [], {"gpu_engine": "rehearsal" if rehearse else "cuda_graph", "small": rehearse}
+    try:
+        for shape in results_from("benchmarks.gpu.device_bound", timeout=SECONDS_A_TIMING, **request):
+            timed.append(shape)
+            sides = [
+                "CPU" if on_cpu else "GPU" for on_cpu in (shape["cpu"] > shape["gpu"], shape["size"] <= SMALL_STEP)
+            ]
+            rates = (f"{shape[side]:,.0f}" for side in ("cpu", "gpu"))
+            report.write(table_row((shape["width"], shape["batch_size"], _power(shape["size"]), *rates, *sides)))
+    except RuntimeError as error:
+        report.fail("timing the shapes", error)
+    if timed:
+        low, high = device_bound.best_bounds(timed)
+        limits = [f"at least {_power(low)}"] * (low > 0) + [f"below {_power(high)}"] * (high < math.inf)
+        report.write(f"\nThe bound should be {' and '.join(limits)}. It is {_power(SMALL_STEP)}.")
+
+
+def run_tests(report: Report, rehearse: bool) -> None:
+    report.write("\n## Tests\n")
+    try:
+        tests = isolated_tests.collect(
+            ROOT, ["tests/engines/graphs/test_tracer.py", "-m", "not gpu"] if rehearse else ["tests", "-m", "gpu"]
+        )
+    except RuntimeError as error:
+        return report.fail("collecting the tests, which needs pytest and hypothesis", error)
+    processes = 1 if rehearse else max(1, min(8, (os.cpu_count() or 2) // 2))
+    for setting, options in (("with torch's default TF32", ["--tf32"]), ("without TF32", [])):
+        counts: Counter[str] = Counter()
+
+        def note(outcome: isolated_tests.Outcome, setting: str = setting, counts: Counter[str] = counts) -> None:
+            counts[outcome.result] += 1
+            if outcome.result == "failed":
+                report.fail(f"{outcome.test}, {setting}", outcome.detail)
+            else:
+                report.write(f"- {outcome.result}: `{outcome.test}` {outcome.detail}".rstrip())
+
+        isolated_tests.run(ROOT, tests, options, processes, note)
+        totals = ", ".join(f"{counts[result]} {result}" for result in ("passed", "failed", "skipped"))
+        report.write(f"\nTests {setting}: {totals}.\n")
+
+
+def _power(size: float) -> str:
+    return f"2^{math.log2(size):.1f}"
+
+
+PARTS = {"training": time_training, "tensor": time_replicas, "bound": find_bound, "tests": run_tests}

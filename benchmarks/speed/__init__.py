@@ -1,0 +1,1 @@
+"""What training costs on a CPU, in time and in memory."""

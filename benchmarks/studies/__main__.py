@@ -1,0 +1,10 @@
+"""`python -m benchmarks.studies NAME ...` runs the named sweeps, or all of them."""
+
+import sys
+
+from benchmarks.studies.sweeps import contrib, tuned, variants
+
+if __name__ == "__main__":
+    studies = {study.__name__: study for study in (variants, tuned, contrib)}
+    for chosen in sys.argv[1:] or studies:
+        studies[chosen]()
