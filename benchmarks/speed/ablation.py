@@ -10,14 +10,14 @@ ARMS: dict[str, dict[str, dict[str, Any]]] = {
     "cartpole-8": {
         "everything off": {"settings": OFF},
         "batched values": {"settings": OFF | {"batch_values": True}},
-        "`cpu_kernels`": {"settings": OFF | {"engine": "cpu_kernels"}},
+        "`cpu_graph`": {"settings": OFF | {"engine": "cpu_graph"}},
         "both": {"settings": {"device": "cpu"}},
     },
     "cartpole-1024": {
         "everything off": {"settings": OFF},
         "`workers`": {"settings": OFF, "backend": "workers"},
         "`tensor`": {"settings": OFF, "backend": "tensor"},
-        "`cpu_kernels`": {"settings": OFF | {"engine": "cpu_kernels"}},
+        "`cpu_graph`": {"settings": OFF | {"engine": "cpu_graph"}},
     },
 }
 ITERATIONS, REPEATS = {"cartpole-8": 25, "cartpole-1024": 2}, 3

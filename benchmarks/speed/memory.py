@@ -40,7 +40,7 @@ def update_mib(settings: dict[str, Any]) -> float:
 def main() -> None:
     import torch
 
-    engines = ["eager", "cuda_graph"] if torch.cuda.is_available() else ["eager", "cpu_kernels"]
+    engines = ["eager", "cuda_graph"] if torch.cuda.is_available() else ["eager", "cpu_graph"]
     env = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # freed tensors go back to the system at once
     rows = [
         (
