@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constr
 unexport PYTHONDONTWRITEBYTECODE
 ARGS ?=
 
-.PHONY: train test test-quick lint gpu-check bench
+.PHONY: train test test-quick lint gpu-check bench bench-quick
 
 train: $(VENV)/.core
 	$(BIN)/ppo-lab train --env CartPole-v1 $(ARGS)
@@ -26,9 +26,12 @@ lint: $(VENV)/.dev
 gpu-check: $(VENV)/.pytest
 	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
 
-# The peers get an environment of their own.
-bench: $(VENV)/.dev $(VENV)-peers/.installed
+# The peers get an environment of their own, which --against and --quick do not need.
+bench: $(VENV)/.dev $(if $(filter --against% --quick,$(ARGS)),,$(VENV)-peers/.installed)
 	$(BIN)/python -m benchmarks.speed --peers $(VENV)-peers/bin/python $(ARGS)
+
+bench-quick: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.speed --quick $(ARGS)
 
 $(VENV)-peers/.installed: benchmarks/peers.txt
 	$(PYTHON) -m venv $(VENV)-peers

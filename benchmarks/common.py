@@ -18,6 +18,11 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 
 
+def child_environment() -> dict[str, str]:
+    """Our environment variables, without OpenBLAS's: a forced kernel type slows a current OpenBLAS."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+
+
 def results_from(
     module: str,
     python: str = sys.executable,
@@ -29,13 +34,12 @@ def results_from(
 
     Raises RuntimeError if the process fails, or is still running after `timeout` seconds.
     """
-    # A forced kernel type slows a current OpenBLAS.
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+    env = child_environment() | (env or {})
     command = [python, "-m", module, json.dumps(request)]
     with tempfile.NamedTemporaryFile("r") as output, tempfile.TemporaryFile("w+", errors="replace") as errors:
         # A file, since a pipe stays open for as long as any worker that the process has left behind.
         with open(output.name, "w") as writing:
-            process = subprocess.Popen(command, cwd=ROOT, env=inherited | (env or {}), stdout=writing, stderr=errors)
+            process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=writing, stderr=errors)
         deadline, text, running = time.monotonic() + (timeout or math.inf), "", True
         try:
             while running:
@@ -102,6 +106,11 @@ def table_row(cells: Sequence[Any]) -> str:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join(map(table_row, (header, ["---"] * len(header), *rows)))
+
+
+def cores() -> int:
+    """How many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def machine() -> str:

@@ -34,11 +34,28 @@ def our_env(workload: Workload, backend: str) -> Any:
     return ppo_lab.make_env(workload.env, workload.n_envs, backend=backend, seed=0, **wrapping)
 
 
+def env_for(workload: Workload, backend: str | None) -> Any:
+    """None and "subproc" are SB3's own environments. The other backends are ours."""
+    return sb3_env(workload, backend == "subproc") if backend in (None, "subproc") else our_env(workload, backend)
+
+
+def algorithm_for(contender: str, workload: Workload) -> Any:
+    package = {"sb3": "stable_baselines3", "ours": "ppo_lab"}.get(contender, contender)
+    return getattr(__import__(package), workload.algorithm)
+
+
+def build(kind: Any, env: Any, workload: Workload, settings: dict[str, Any]) -> Any:
+    from benchmarks.networks import NETWORKS
+
+    network, settings = NETWORKS[workload.network], workload.settings | settings
+    if "policy_kwargs" in network:
+        settings["policy_kwargs"] = network["policy_kwargs"] | settings.get("policy_kwargs", {})
+    return kind(env=env, seed=0, **{"policy": workload.policy} | network | settings)
+
+
 def train(kind: Any, env: Any, workload: Workload, settings: dict[str, Any]) -> dict[str, Any]:
     """The clock is read around each update, so that no contender pays for a callback."""
     import torch
-
-    from benchmarks.networks import NETWORKS
 
     marks, values_s = [], []
 
@@ -60,10 +77,7 @@ def train(kind: Any, env: Any, workload: Workload, settings: dict[str, Any]) -> 
             values_s.append(self.logger.name_to_value.get("time/values_s", 0.0))
             return go_on
 
-    network, settings = NETWORKS[workload.network], workload.settings | settings
-    if "policy_kwargs" in network:
-        settings["policy_kwargs"] = network["policy_kwargs"] | settings.get("policy_kwargs", {})
-    model = Timed(env=env, seed=0, **{"policy": workload.policy} | network | settings)
+    model = build(Timed, env, workload, settings)
     model.learn((1 + workload.iterations) * workload.rollout)
     children = children_mib()
     env.close()
@@ -168,12 +182,11 @@ def measure(
 
         if threads is not None:
             torch.set_num_threads(threads)
-        env = sb3_env(work, backend == "subproc") if backend in (None, "subproc") else our_env(work, backend)
+        env = env_for(work, backend)
         if contender == "alone":
             result = step_alone(env, work)
         else:
-            package = {"sb3": "stable_baselines3", "ours": "ppo_lab"}.get(contender, contender)
-            result = train(getattr(__import__(package), work.algorithm), env, work, settings or {})
+            result = train(algorithm_for(contender, work), env, work, settings or {})
     return result | {
         "first_update_s": result["first_update_at"] - start,
         "peak_mib": peak_mib() + result["children_mib"],

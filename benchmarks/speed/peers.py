@@ -3,56 +3,24 @@
 Each contender runs in its own process. The first round tries one thread and all, and later rounds keep the better.
 """
 
-import argparse
 import os
 import sys
+from collections.abc import Sequence
+from operator import itemgetter
 from statistics import median
 from typing import Any
 
 from benchmarks.common import ROOT, in_own_process, publish, published, spread, table
+from benchmarks.speed.contenders import ALONE, CONTENDERS, OURS, PEERS, request_for
 
-PEERS = {"SB3": {"contender": "sb3"}, "SBX": {"contender": "sbx"}, "rejax": {"contender": "rejax"}}
-PEERS["sb3-contrib"] = {"contender": "sb3_contrib"}
-PEERS["RLtools"] = {"contender": "rltools"}
-PEERS["SB3 on SubprocVecEnv"] = {"contender": "sb3", "backend": "subproc"}
-ALONE = "environments alone"
-# Without a backend we step SB3's own environments, as a script does that only changes its import.
-OURS: dict[str, dict[str, Any]] = {
-    "PPO Lab": {},
-    "PPO Lab, `ppo_split_optim`": {"settings": {"variant": "ppo_split_optim"}},
-    "PPO Lab, `spo`": {"settings": {"variant": "spo"}},
-    "PPO Lab, `ppo_kl_penalty`": {"settings": {"variant": "ppo_kl_penalty"}},
-    "PPO Lab, a user's variant": {"settings": {"variant": "benchmarks/speed/user_variant.py"}},
-    "PPO Lab, `sync`": {"backend": "sync"},
-    "PPO Lab, `workers`": {"backend": "workers"},
-    "PPO Lab, `bf16`": {"settings": {"precision": "bf16"}},
-    "PPO Lab, `tensor`": {"backend": "tensor"},
-}
-CONTENDERS = {
-    "cartpole-1": ["SB3", "SBX", *list(OURS)[:5]],
-    "cartpole-8": ["SB3", "SBX", "rejax", "PPO Lab", "PPO Lab, `sync`", "PPO Lab, `tensor`"],
-    **{name: ["SB3", "PPO Lab"] for name in ("elu-4", "extractor-4", "subclass-4", "gsde-4")},
-    **{name: ["sb3-contrib", "PPO Lab"] for name in ("masked-4", "lstm-8", "lstm-1")},
-    "pendulum-4": ["SB3", "RLtools", "PPO Lab, `sync`", "PPO Lab, `tensor`"],
-    "cheetah-8": ["SB3", "SBX", "PPO Lab"],
-    "cartpole-1024": ["SB3", "SBX", "rejax", "PPO Lab, `tensor`"],
-    "pong-16": ["SB3", "SB3 on SubprocVecEnv", "PPO Lab", "PPO Lab, `workers`", "PPO Lab, `bf16`"],
-}
 # Our run of `cartpole-8` is timed for under a second, so its rate varies the most.
 REPEATS = dict.fromkeys(CONTENDERS, 3) | {"cartpole-8": 9}
 Runs = dict[str, list[dict[str, Any]]]
 
 
-def run(workload: str, name: str, threads: int, peers: str) -> dict[str, Any]:
-    request: dict[str, Any] = PEERS.get(name) or {
-        "contender": "alone" if name == ALONE else "ours",
-        **OURS.get(name, {}),
-    }
-    request = request | {"settings": request.get("settings", {}) | {"device": "cpu"}}
-    python = peers if name in PEERS else sys.executable
-    result = in_own_process(
-        "benchmarks.measure", python, {"JAX_PLATFORMS": "cpu"}, workload=workload, threads=threads, **request
-    )
+def time_once(workload: str, name: str, threads: int, peers: str) -> dict[str, Any]:
+    python, request = peers if name in PEERS else sys.executable, request_for(workload, name, threads)
+    result = in_own_process("benchmarks.measure", python, {"JAX_PLATFORMS": "cpu"}, **request)
     return result | {"threads": threads}
 
 
@@ -63,7 +31,7 @@ def race(workload: str, repeats: int, peers: str) -> Runs:
     for _ in range(repeats):
         for name in (*CONTENDERS[workload], ALONE):
             tried = [runs[name][0]["threads"]] if name in runs else [1] if name == ALONE else counts
-            best = max((run(workload, name, threads, peers) for threads in tried), key=lambda result: result["rate"])
+            best = max((time_once(workload, name, threads, peers) for threads in tried), key=itemgetter("rate"))
             runs.setdefault(name, []).append(best)
             print(f"{workload}, {name}: {best['rate']:,.0f} steps/s", file=sys.stderr, flush=True)
     return runs
@@ -115,14 +83,10 @@ def chart(rows: list[list[str]]) -> None:
     figure.savefig(ROOT / "docs" / "speed.png", dpi=110)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help="only these; the other rows of the table stay")
-    parser.add_argument("--peers", default=".venv-peers/bin/python", help="the Python that has the peers")
-    parser.add_argument("--repeats", type=int, help="rounds of every workload")
-    args = parser.parse_args()
-    run("cartpole-8", "PPO Lab", 2, args.peers)  # compiles the kernels
-    races = {name: race(name, args.repeats or REPEATS[name], args.peers) for name in args.workloads or CONTENDERS}
+def run(workloads: Sequence[str], repeats: int | None, peers: str) -> None:
+    """`peers` is the Python that has them. The table's rows for other workloads stay."""
+    time_once("cartpole-8", "PPO Lab", 2, peers)  # compiles the kernels
+    races = {name: race(name, repeats or REPEATS[name], peers) for name in workloads}
     header = [
         "workload",
         "",
