@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from ppo_lab import old_paths
 from ppo_lab.errors import Diverged, UsageError
 from ppo_lab.utils.imports import lazy_exports
 
@@ -48,6 +47,4 @@ __getattr__ = lazy_exports(
     make_env="envs.make",
     main="cli.main",
     envs="envs",
-    core="core",
 )
-old_paths.install()

@@ -1,10 +1,5 @@
-"""The `PPO` class: SB3's methods, our settings, and the training loop.
+"""The `PPO` class: SB3's methods, and our settings. `training/iteration.py` shows what one iteration does."""
 
-One iteration collects a rollout, computes its values and advantages, updates the networks, and logs. `trainer.py` has
-the body of those stages.
-"""
-
-import copy
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -29,19 +24,22 @@ from ppo_lab.envs.registry import find_spec
 from ppo_lab.envs.sync import SyncVecEnv
 from ppo_lab.envs.vector import adapt_env
 from ppo_lab.errors import UsageError, unknown
+from ppo_lab.parts import Parts
 from ppo_lab.policy.action_parts import is_hybrid
 from ppo_lab.policy.building import MASKABLE, POLICIES, is_maskable, with_defaults
 from ppo_lab.policy.sequences import from_rnn_states, to_rnn_states
-from ppo_lab.rollout.callbacks import Locals
 from ppo_lab.runs.config import Folder
+from ppo_lab.runs.folder import RunFolder
 from ppo_lab.runs.model_file import PathOrFile, read_extras
-from ppo_lab.runs.recorder import RunOptions
+from ppo_lab.runs.old_pickles import under_old_names, with_new_names
+from ppo_lab.runs.recorder import RunOptions, RunRecorder
 from ppo_lab.runs.resuming import continue_training, reopen
 from ppo_lab.runs.saving import prepare_loading
-from ppo_lab.sb3_loop import warn_of_untested_version
 from ppo_lab.settings.rules import arguments_of, as_number
 from ppo_lab.settings.schema import OWN_SETTINGS, SCHEDULES, check_settings
-from ppo_lab.trainer import Trainer
+from ppo_lab.training.iteration import run_iteration
+from ppo_lab.training.rollout.callbacks import Locals
+from ppo_lab.training.sb3_loop import warn_of_skipped_methods, warn_of_untested_version
 from ppo_lab.variant.combined import CombinedVariant
 from ppo_lab.variant.loading import VariantSpec
 
@@ -136,8 +134,8 @@ class PPO(stable_baselines3.PPO):
         if isinstance(env, str):
             find_spec(env)
         ranks()  # under torchrun, this picks the GPU
-        self._lab_trainer = Trainer(CombinedVariant(variant, variant_kwargs), device)
-        if defaults := self._lab_trainer.variant.policy_defaults():
+        self._lab_parts = Parts(PPO, CombinedVariant(variant, variant_kwargs), device)
+        if defaults := self._lab_parts.variant.policy_defaults():
             given["policy_kwargs"] = with_defaults(policy_kwargs or {}, defaults)
         given["device"] = device_for_engine(engine, device) or device
         given["_init_setup_model"] = False
@@ -154,7 +152,7 @@ class PPO(stable_baselines3.PPO):
             vars(self.env.unwrapped)["made_with"] = {"env": env}
         if _init_setup_model:
             self._setup_model()
-            self._lab_trainer.check_ready(self)
+            self._lab_parts.check_ready(self)
 
     def learn(
         self,
@@ -184,10 +182,12 @@ class PPO(stable_baselines3.PPO):
         options = RunOptions(checkpoint_seconds, checkpoint_steps, eval_episodes, eval_every, log_interval, tb_log_name)
         if self.env is None:
             raise UsageError("The model has no environment. Pass one to load, or call set_env.")
-        trainer, given_callback = self._lab_trainer, callback
-        trainer.start_learning(self)
-        recorder = trainer.recorder_for(self, run_dir, reset_num_timesteps, options, eval_env)
-        trainer.parallel.start(self, trainer.weights(self))
+        parts, given_callback, bases = self._lab_parts, callback, type(self).__mro__
+        parts.check_ready(self)
+        warn_of_skipped_methods(bases[bases.index(PPO) + 1 :], parts.loop().replaced_methods)
+        parts.loop().announce(print if self.verbose >= 1 else None)
+        trainer, recorder = parts.trainer, parts.recorder_for(self, run_dir, reset_num_timesteps, options, eval_env)
+        trainer.parallel.start(self, trainer.weights())
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
@@ -195,33 +195,27 @@ class PPO(stable_baselines3.PPO):
         with recorder.recording(self, options, eval_env, given_callback) if recorder else nullcontext():
             callback.on_training_start(Locals(locals()), globals())
             while self.num_timesteps < total_timesteps:
-                start = self.num_timesteps
-                go_on = self._lab_collect(self.env, callback)
-                if not trainer.parallel.join_rollouts(self, go_on, start):
-                    break
                 iteration += 1
-                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
                 logged = log_interval is not None and iteration % log_interval == 0
-                if logged:
-                    self.dump_logs(iteration)
-                self.train()
+                collect = partial(self._lab_collect, self.env, callback)
+                if not run_iteration(trainer, collect, total_timesteps, iteration, logged):
+                    break
                 if recorder:
                     recorder.end_iteration(self, logged)
             callback.on_training_end()
-        trainer.warn_of_untrained_parameters(self)
+        trainer.warn_of_untrained_parameters()
         return self
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
     ) -> bool:
         """Fill the buffer with one rollout, its values and its advantages. False if the callback stopped training."""
-        loop = self._lab_trainer.select_loop(self, rollout_buffer)
-        return loop.collect_rollouts(self, env, callback, rollout_buffer, n_rollout_steps)
+        return self._lab_parts.loop(rollout_buffer).collect_rollouts(env, callback, rollout_buffer, n_rollout_steps)
 
     def train(self) -> None:
         """Update the networks on the rollout in the buffer, and log the update's statistics."""
-        self._lab_trainer.require_variant(self)
-        self._lab_trainer.select_loop(self).train(self)
+        self._lab_parts.require_variant(self)
+        self._lab_parts.loop().train()
 
     def predict(
         self,
@@ -235,15 +229,15 @@ class PPO(stable_baselines3.PPO):
 
         For a batch of observations, hybrid actions come as an array with one action each, as a `VecEnv` takes them.
         """
-        trainer = self._lab_trainer
+        parts = self._lab_parts
         arguments = observation, state, episode_start, deterministic, action_masks
-        return trainer.predictor.predict(self, trainer.translation(self), *arguments)
+        return parts.predictor.predict(self, parts.trainer.translation, *arguments)
 
     @property
     def engines(self) -> dict[str, str]:
         """The engine of each stage: "act", "values" and "update". Reading it chooses again if the policy changed."""
-        loop = self._lab_trainer.select_loop(self)
-        loop.select_engines(self)
+        loop = self._lab_parts.loop()
+        loop.select_engines()
         return loop.engine_notes()["engines"]
 
     def save(
@@ -251,7 +245,8 @@ class PPO(stable_baselines3.PPO):
     ) -> None:
         """Write a file that SB3 or sb3-contrib loads too, if it can act alike. Under torchrun, rank 0 writes."""
         if ranks().rank == 0 or not isinstance(path, (str, os.PathLike)):
-            self._lab_trainer.saver.save(self, path, partial(super().save, exclude=exclude, include=include))
+            parts = self._lab_parts
+            parts.saver.save(self, parts.trainer, path, partial(super().save, exclude=exclude, include=include))
 
     @classmethod
     def load(
@@ -267,15 +262,17 @@ class PPO(stable_baselines3.PPO):
         """As SB3's. Keywords override saved settings. A variant that came from a path or a class needs `variant=`."""
         extras = read_extras(path, custom_objects)
         keywords, variant, saver = prepare_loading(extras, device, custom_objects, kwargs)
-        keywords["_lab_trainer"] = Trainer(variant, device, saver)  # SB3 sets the keywords as attributes
-        model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **keywords)
-        saver.finish_loading(model, variant_was_given=kwargs.get("variant") is not None)
+        keywords["_lab_parts"] = Parts(PPO, variant, device, saver)  # SB3 sets the keywords as attributes
+        with under_old_names():
+            model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **keywords)
+        saver.finish_loading(model, model._lab_parts.trainer, variant_was_given=kwargs.get("variant") is not None)
         saver.warn_of_missing_normalizer(model, path)
         return model
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
         """As SB3's. From a file, it also sets the variant's tensors and optimizers."""
-        self._lab_trainer.saver.set_parameters(self, load_path_or_dict, exact_match, device, super().set_parameters)
+        parts = self._lab_parts
+        parts.saver.set_parameters(self, parts.trainer, load_path_or_dict, exact_match, device, super().set_parameters)
 
     @classmethod
     def resume(
@@ -300,7 +297,8 @@ class PPO(stable_baselines3.PPO):
         :param allow_changed_variant: continue although the variant's source has changed
         :param device: by default the run's, if this machine has it
         """
-        with reopen(cls, run_dir, env, total_timesteps, variant, allow_changed_variant, device) as (model, recorder):
+        arguments = run_dir, env, total_timesteps, variant, allow_changed_variant, device
+        with reopen(cls, record_into, *arguments) as (model, recorder):
             continue_training(model, recorder, callback, eval_env)
         return model
 
@@ -310,7 +308,11 @@ class PPO(stable_baselines3.PPO):
 
     def __getstate__(self) -> dict[str, Any]:
         """Even a shallow copy gets a trainer and engines of its own."""
-        return vars(self) | {"_lab_trainer": copy.copy(self._lab_trainer)}
+        return vars(self) | {"_lab_parts": self._lab_parts.state_for_copy()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(with_new_names(state))
+        self._lab_parts = Parts.for_copy(PPO, self, vars(self)["_lab_parts"])
 
     def _lab_collect(self, env: VecEnv, callback: BaseCallback) -> bool:
         """Call `collect_rollouts` as SB3 does. `MaskablePPO` passes one more argument."""
@@ -320,22 +322,24 @@ class PPO(stable_baselines3.PPO):
 
     @property
     def _last_lstm_states(self) -> RNNStates | None:
-        states = self._lab_trainer.lstm_states
+        states = self._lab_parts.trainer.collection.lstm_states
         return None if states is None else to_rnn_states(torch.tensor(states, device=self.device))
 
     @_last_lstm_states.setter
     def _last_lstm_states(self, states: RNNStates | None) -> None:
-        self._lab_trainer.lstm_states = None if states is None else from_rnn_states(states).detach().cpu().numpy()
+        self._lab_parts.trainer.collection.lstm_states = (
+            None if states is None else from_rnn_states(states).detach().cpu().numpy()
+        )
 
     def _setup_model(self) -> None:
-        self._lab_trainer.setup(self, super()._setup_model)
+        self._lab_parts.setup(self, super()._setup_model)
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return stable_baselines3.PPO._wrap_env(adapt_env(env), verbose, monitor_wrapper)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *OWN_SETTINGS, "_lab_trainer", "_last_lstm_states"]
+        return [*super()._excluded_save_params(), *OWN_SETTINGS, "_lab_parts", "_last_lstm_states"]
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = "ActorCriticPolicy") -> None:
         if self.engine == "eager":  # SB3's advice against MLPs on a GPU does not hold for captured graphs
@@ -345,3 +349,14 @@ class PPO(stable_baselines3.PPO):
         super()._update_current_progress_remaining(num_timesteps, total_timesteps)
         if self.max_mult > 1:  # a long last rollout can overshoot the total by far
             self._current_progress_remaining = max(0.0, self._current_progress_remaining)
+
+
+def parts_of(model: PPO) -> Parts:
+    """For the command line and for export. It is not public."""
+    return model._lab_parts
+
+
+def record_into(model: PPO, folder: RunFolder) -> RunRecorder:
+    """Make a loaded model ready to go on with the run in this folder."""
+    model._lab_parts.check_ready(model)
+    return model._lab_parts.record_into(folder)

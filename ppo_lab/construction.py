@@ -1,11 +1,9 @@
 """Builds a model's policy and rollout buffer on the device where it will train, if the rollout fits in its memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -14,22 +12,18 @@ from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import get_action_dim
 
 from ppo_lab.engines.device import device_for_engine, prefers_cpu
-from ppo_lab.envs.tensor.device_env import why_not_on_device
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
 from ppo_lab.errors import UsageError
 from ppo_lab.policy.action_parts import flat_space, is_hybrid
 from ppo_lab.policy.building import MULTI_INPUT, PolicyBuilder, is_maskable, is_recurrent
 from ppo_lab.policy.sequences import state_shape
 from ppo_lab.policy.spaces import SpaceTranslation
-from ppo_lab.rollout.buffer import Buffer, DictBuffer, replaced_method
-from ppo_lab.rollout.tensor_buffer import TensorBuffer
+from ppo_lab.runs.model import WholeModel
 from ppo_lab.settings.rules import max_steps
+from ppo_lab.training.rollout.buffer import Buffer, DictBuffer, replaced_method
+from ppo_lab.training.rollout.buffer_choice import replace_buffer
 from ppo_lab.utils.memory import available_bytes
 from ppo_lab.utils.trees import leaves, space_tree
-
-if TYPE_CHECKING:
-    from ppo_lab.algorithm import PPO
-
 
 # Our buffer for each of those that SB3 and sb3-contrib make by default.
 _OUR_BUFFERS: dict[type, type[Buffer]] = {
@@ -39,7 +33,7 @@ _OUR_BUFFERS: dict[type, type[Buffer]] = {
 
 
 @contextmanager
-def accepting_hybrid_actions(model: PPO) -> Iterator[None]:
+def accepting_hybrid_actions(model: WholeModel) -> Iterator[None]:
     """A context for SB3's constructor, which refuses a hybrid action space. It is shown the flat one instead."""
     wrap, hidden = model._wrap_env, []
 
@@ -60,9 +54,16 @@ def accepting_hybrid_actions(model: PPO) -> Iterator[None]:
 
 
 def build_policy_and_buffer(
-    model: PPO, asked_device: torch.device | str, translation: SpaceTranslation, sb3_setup: Callable[[], None]
+    model: WholeModel,
+    asked_device: torch.device | str,
+    translation: SpaceTranslation,
+    sb3_setup: Callable[[], None],
+    sees_rollouts: bool,
 ) -> str:
-    """`sb3_setup` is SB3's `_setup_model`. Returns a remark on the choice of device, for the log, or ""."""
+    """Returns a remark on the choice of device, for the log, or "".
+
+    `sb3_setup` is SB3's `_setup_model`. For a variant that `sees_rollouts`, tensor rollouts keep each next observation.
+    """
     base = None if model.env is None else model.env.unwrapped
     device = device_for_engine(model.engine, asked_device)
     if device is None and isinstance(base, TensorVecEnv):
@@ -70,11 +71,13 @@ def build_policy_and_buffer(
     model.device = device or torch.device("cpu")
     steps = max_steps(model.n_steps, model.max_mult)
     place = model.device if isinstance(base, TensorVecEnv) else torch.device("cpu")
+    extra = _observation_bytes(translation[0]) if sees_rollouts and isinstance(base, TensorVecEnv) else 0
     if base is not None:  # a model that only predicts never fills its buffer
-        check_rollout_memory(steps, model.n_envs, *translation[:2], place)
+        check_rollout_memory(steps, model.n_envs, *translation[:2], place, extra)
     _build_on_translated_spaces(model, translation, sb3_setup)
     if base is not None and is_recurrent(model.policy_class):
-        check_rollout_memory(steps, model.n_envs, *translation[:2], place, 4 * math.prod(state_shape(model.policy)))
+        extra += 4 * math.prod(state_shape(model.policy))
+        check_rollout_memory(steps, model.n_envs, *translation[:2], place, extra)
     # Only the buffer is replaced. `rollout_buffer_class` is saved, and must stay a class that plain SB3 can load.
     kind = _OUR_BUFFERS.get(type(model.rollout_buffer))
     if kind is not None and not replaced_method(model.rollout_buffer):
@@ -91,36 +94,9 @@ def build_policy_and_buffer(
     return ""
 
 
-def fit_buffer_to_env(model: PPO, translation: SpaceTranslation) -> str | None:
-    """Give the model a `TensorBuffer` if it can collect on the device, and a NumPy buffer if not.
-
-    If a tensor environment has to be stepped through the host, returns the reason.
-    """
-    assert model.env is not None
-    base, old, reason = model.env.unwrapped, model.rollout_buffer, None
-    if isinstance(base, TensorVecEnv):
-        if base.follow_device(model.device):
-            model._last_obs = None
-        reason = why_not_on_device(model.env)
-        if reason is None and base.device.type != model.device.type:
-            reason = f"it is on {base.device}, and the model on {model.device}"
-        is_translated = translation.changes_observations if is_hybrid(model.action_space) else translation.needed
-        if reason is None and is_translated:
-            reason = "its spaces must be translated for SB3's policies"
-    on_device = isinstance(base, TensorVecEnv) and reason is None
-    if on_device != isinstance(old, TensorBuffer):
-        on_host = DictBuffer if isinstance(old.observation_space, spaces.Dict) else Buffer
-        replace_buffer(model, TensorBuffer if on_device else on_host)
-    return reason
-
-
-def replace_buffer(model: PPO, kind: type[Buffer]) -> None:
-    old = model.rollout_buffer
-    both_spaces = old.observation_space, old.action_space
-    model.rollout_buffer = kind(model.n_steps, *both_spaces, model.device, old.gae_lambda, old.gamma, model.n_envs)
-
-
-def _build_on_translated_spaces(model: PPO, translation: SpaceTranslation, sb3_setup: Callable[[], None]) -> None:
+def _build_on_translated_spaces(
+    model: WholeModel, translation: SpaceTranslation, sb3_setup: Callable[[], None]
+) -> None:
     """The policy and the buffer get the translated spaces. The model keeps the environment's own."""
     own: Any = model.observation_space, model.action_space
     kind: Any = model.policy_class
@@ -149,8 +125,7 @@ def bytes_needed(
     steps: int, n_envs: int, observation_space: spaces.Space[Any], action_space: spaces.Space[Any], device: torch.device
 ) -> int:
     """An estimate of the peak memory, from collecting a rollout to training on it."""
-    parts = leaves(space_tree(observation_space))
-    observation = sum(math.prod(part.shape) * part.dtype.itemsize for part in parts)
+    observation = _observation_bytes(observation_space)
     needed = steps * n_envs * (observation + 8 * get_action_dim(action_space) + _BOOKKEEPING_BYTES)
     if device.type == "cuda":
         needed += n_envs * (steps * _GPU_SHUFFLE_BYTES + _GPU_ACTING_BYTES) + _GPU_WORKSPACE_BYTES
@@ -163,12 +138,16 @@ def check_rollout_memory(
     observation_space: spaces.Space[Any],
     action_space: spaces.Space[Any],
     device: torch.device,
-    state_bytes: int = 0,
+    extra_bytes: int = 0,
 ) -> None:
-    """Refuse a rollout that cannot fit, before it is filled. `state_bytes` are one sample's LSTM states."""
-    needed = bytes_needed(steps, n_envs, observation_space, action_space, device) + steps * n_envs * state_bytes
+    """Refuse a rollout that cannot fit, before it is filled. `extra_bytes` are what else a sample holds."""
+    needed = bytes_needed(steps, n_envs, observation_space, action_space, device) + steps * n_envs * extra_bytes
     if needed > (free := available_bytes(device)):
         raise UsageError(
             f"A rollout of {steps:,} steps by {n_envs:,} environments needs {needed / 2**30:,.1f} GiB, and "
             f"{free / 2**30:,.1f} GiB are free on {device}. Lower n_steps, n_envs or max_mult."
         )
+
+
+def _observation_bytes(space: spaces.Space[Any]) -> int:
+    return sum(math.prod(part.shape) * part.dtype.itemsize for part in leaves(space_tree(space)))

@@ -1,13 +1,11 @@
 """The package's exceptions, and helpers that put an error's cause on one line."""
 
 import difflib
-import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
+
+from ppo_lab.users_code import is_users_file
 
 
 class UsageError(ValueError):
@@ -75,21 +73,6 @@ def shape_or_type(value: object) -> str:
     """Describe a wrong result in a message: a tensor by its shape, and anything else by its type."""
     kind = type(value)
     return f"shape {tuple(value.shape)}" if hasattr(value, "detach") and hasattr(value, "shape") else kind.__name__
-
-
-@cache
-def _library_roots() -> tuple[Path, ...]:
-    specs = [find_spec(name) for name in ("ppo_lab", "torch", "stable_baselines3", "sb3_contrib", "numpy", "gymnasium")]
-    return tuple(Path(spec.origin).parent for spec in specs if spec and spec.origin)
-
-
-@cache
-def is_users_file(filename: str) -> bool:
-    """Whether a file is not part of Python, this package, torch, SB3, sb3-contrib, NumPy or Gymnasium."""
-    path = Path(filename)
-    in_stdlib = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
-    generated = filename.startswith("<frozen")
-    return not (in_stdlib or generated or any(path.is_relative_to(root) for root in _library_roots()))
 
 
 def describe(error: BaseException, first_line_only: bool = False) -> str:

@@ -1,7 +1,8 @@
 """PPO's equations as pure functions. Where the exact bytes depend on the order of operators, it is SB3's."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -61,8 +62,8 @@ def gae_by_steps(
     running = 1.0 - dones.astype(np.float32)
     advantages = rewards + gamma * next_values * running - values
     decay = gamma * gae_lambda * running
-    for step in range(len(rewards) - 2, -1, -1):
-        advantages[step] += decay[step] * advantages[step + 1]
+    for now, following, factor in zip(advantages[-2::-1], advantages[::-1], decay[-2::-1], strict=False):
+        now += factor * following
     return advantages.astype(np.float32, copy=False)
 
 
@@ -88,3 +89,22 @@ def gae(
     """The same as `gae_by_steps`, for tensors and without a loop over the steps, which suits a GPU."""
     discount = gamma * (~dones).to(rewards.dtype)
     return discounted_sums(rewards + discount * next_values - values, gae_lambda * discount)
+
+
+def advantages_of(rollout: GaeInputs) -> Tensor:
+    """GAE in the form that suits the rollout's device."""
+    if not rollout.rewards.is_cpu:
+        return gae(*rollout)
+    arrays: Any = [part.numpy() if torch.is_tensor(part) else part for part in rollout]
+    return torch.from_numpy(gae_by_steps(*arrays))
+
+
+def explained_variance(values: Any, returns: Any) -> float:
+    """1 - Var(returns - values) / Var(returns), for arrays or tensors. It is NaN if the returns are all the same."""
+
+    def variance(samples: Any) -> Any:
+        return ((samples - samples.mean()) ** 2).mean()
+
+    with np.errstate(all="ignore"):
+        explained = float(1 - variance(returns - values) / variance(returns))
+    return explained if math.isfinite(explained) else math.nan

@@ -1,8 +1,6 @@
 """`PPO.predict`: from an environment's observations, and any masks, to its actions."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,23 +9,21 @@ from ppo_lab.errors import UsageError
 from ppo_lab.policy.building import is_recurrent
 from ppo_lab.policy.masking import MaskCheck, call_with_masks
 from ppo_lab.policy.spaces import SpaceTranslation
+from ppo_lab.runs.model import WholeModel
 from ppo_lab.utils.trees import length
-
-if TYPE_CHECKING:
-    from ppo_lab.algorithm import PPO
 
 State = tuple[np.ndarray, ...] | None
 
 
 class Predictor:
-    """Calls the policy's own `predict`. The trainer owns it."""
+    """Calls the policy's own `predict`."""
 
     def __init__(self) -> None:
         self._dropped: tuple[object, State] = None, None
 
     def predict(
         self,
-        model: PPO,
+        model: WholeModel,
         translation: SpaceTranslation,
         observation: Any,
         state: State,
@@ -58,7 +54,7 @@ class Predictor:
         return translation.to_env(actions), state
 
 
-def _checked_masks(model: PPO, given: Any, n: int) -> torch.Tensor:
+def _checked_masks(model: WholeModel, given: Any, n: int) -> torch.Tensor:
     """(n, choices) booleans, from the masks for n observations."""
     check, given = MaskCheck(model.action_space), given.cpu().numpy() if torch.is_tensor(given) else given
     if n > 1 and (not hasattr(given, "__len__") or len(given) != n):

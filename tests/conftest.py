@@ -5,9 +5,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from ppo_lab.engines.graphs.cache import GraphCache
-from ppo_lab.engines.kernels import threads
-from ppo_lab.engines.table import ENGINES
+from ppo_lab.compiler import threads
+from ppo_lab.engines.captured.cache import GraphCache
+from ppo_lab.engines.captured.compiled import _WithPlainLosses
+from ppo_lab.engines.table import ENGINES, STAGES
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -37,6 +38,18 @@ def _full_precision_on_gpus(monkeypatch, pytestconfig):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
+@pytest.fixture(autouse=True)
+def _losses_pause(monkeypatch, request):
+    if request.node.get_closest_marker("paused"):
+        make = _WithPlainLosses._new_update_step
+
+        def pausing(engine, inputs):
+            engine._paused_phases.setdefault(inputs.phase.name, set())
+            return make(engine, inputs)
+
+        monkeypatch.setattr(_WithPlainLosses, "_new_update_step", pausing)
+
+
 @pytest.fixture
 def without_cudnn(monkeypatch):
     """A GPU's `nn.LSTM` then does the arithmetic of the graphs, which step the cell themselves."""
@@ -53,7 +66,7 @@ def here(tmp_path, monkeypatch):
 @pytest.fixture
 def auto_rehearses(monkeypatch):
     """As `auto` behaves on a GPU."""
-    for name, automatic in (("cpu_kernels", False), ("cpu_graph", False), ("rehearsal", True)):
+    for name, automatic in (("cpu_kernels", ()), ("cpu_graph", ()), ("rehearsal", STAGES)):
         monkeypatch.setitem(ENGINES, name, ENGINES[name]._replace(automatic=automatic))
 
 

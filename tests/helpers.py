@@ -14,15 +14,16 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 import ppo_lab
-from ppo_lab.update.updater import Updater
+from ppo_lab.training.update.updater import Updater
 from tests.toys import BOX, IMAGE, VECTOR, Noise
 
 ROOT = Path(__file__).parents[1]
-CPU_GRAPH, REHEARSAL = (pytest.param(name, marks=pytest.mark.slow) for name in ("cpu_graph", "rehearsal"))
+CPU_GRAPH, REHEARSAL = "cpu_graph", pytest.param("rehearsal", marks=pytest.mark.slow)
+PAUSED = pytest.param("cpu_kernels", marks=pytest.mark.paused)
 CUDA_GRAPH = pytest.param("cuda_graph", marks=pytest.mark.gpu)
 GRAPHS = [CPU_GRAPH, REHEARSAL, CUDA_GRAPH]
 # The engines that users train on. `cpu_graph` runs the same capture code as `rehearsal`, which would add minutes.
-ENGINES = ["eager", "cpu_kernels", CPU_GRAPH, CUDA_GRAPH]
+ENGINES = ["eager", CPU_GRAPH, CUDA_GRAPH]
 EXACT = {"engine": "eager", "batch_values": False}
 # Coefficients large enough that a wrong term shows far above rounding.
 SMALL = {
@@ -100,7 +101,7 @@ def against_eager(engine, steps=96, callback=lambda: None, **settings):
 
 
 def updater_of(model, clip_range_vf=None):
-    trainer, scheduled = model._lab_trainer, {"clip_range": 0.2, "clip_range_vf": clip_range_vf}
+    trainer, scheduled = model._lab_parts.trainer, {"clip_range": 0.2, "clip_range_vf": clip_range_vf}
     return Updater(model, trainer.variant, trainer.optimizers, trainer.engines.networks, scheduled)
 
 
@@ -110,7 +111,7 @@ def first_phase(updater, samples):
 
 def part_of(model, index=0):
     """The instance of the model's variant."""
-    return model._lab_trainer.variant.parts[index]
+    return model._lab_parts.variant.parts[index]
 
 
 class Hooks(BaseCallback):

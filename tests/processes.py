@@ -6,6 +6,7 @@ import time
 from contextlib import contextmanager
 from functools import cache
 
+import psutil
 import pytest
 
 # Enters a new network namespace, raises its loopback, and runs the rest of the line.
@@ -71,3 +72,10 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline
         time.sleep(0.02)
     return found
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -131,7 +131,7 @@ def test_every_cpu_engine_is_as_close_to_sb3_as_sb3_is_to_itself(task):
 
     expected, start = sb3s()
     rounding = 3 * torch.finfo(torch.float32).eps * (start.norm() + expected.norm())  # of storing each step's weights
-    for engine in ("eager", "cpu_kernels", "cpu_graph", "rehearsal"):
+    for engine in ("eager", "cpu_graph", "rehearsal"):
         gap = (change_in_two_updates(ppo_lab.PPO, task, engine=engine)[0] - expected).norm()
         # One nudge may miss a rounding that decides much, as at the edge of a clip, so several are tried.
         assert any(gap <= 5 * ((sb3s(nudge)[0] - expected).norm() + rounding) for nudge in range(30)), engine

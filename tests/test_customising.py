@@ -11,6 +11,7 @@ import stable_baselines3 as sb3
 import torch
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import CheckpointCallback
 from stable_baselines3.common.distributions import CategoricalDistribution
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.monitor import Monitor
@@ -45,15 +46,15 @@ class Shifted(ActorCriticPolicy):
 
 # name: (policy_kwargs, the engine that `auto` takes for the update)
 POLICIES = {
-    "uneven": ({"net_arch": {"pi": [5, 7, 3], "vf": []}, "activation_fn": nn.ReLU, "ortho_init": False}, "cpu_kernels"),
-    "sgd": ({"optimizer_class": torch.optim.SGD, "optimizer_kwargs": {"momentum": 0.9}}, "cpu_kernels"),
+    "uneven": ({"net_arch": {"pi": [5, 7, 3], "vf": []}, "activation_fn": nn.ReLU, "ortho_init": False}, "cpu_graph"),
+    "sgd": ({"optimizer_class": torch.optim.SGD, "optimizer_kwargs": {"momentum": 0.9}}, "cpu_graph"),
     "adamw": (
         {"optimizer_class": torch.optim.AdamW, "optimizer_kwargs": {"weight_decay": 0.5, "eps": 1e-5}},
-        "cpu_kernels",
+        "cpu_graph",
     ),
-    "decay": ({"optimizer_kwargs": {"weight_decay": 0.1, "betas": (0.5, 0.9), "eps": 1e-4}}, "cpu_kernels"),
-    "amsgrad": ({"optimizer_kwargs": {"amsgrad": True, "betas": (0.5, 0.5), "eps": 1e-4}}, "cpu_kernels"),
-    "rmsprop": ({"optimizer_class": RMSpropTFLike}, "cpu_kernels"),
+    "decay": ({"optimizer_kwargs": {"weight_decay": 0.1, "betas": (0.5, 0.9), "eps": 1e-4}}, "cpu_graph"),
+    "amsgrad": ({"optimizer_kwargs": {"amsgrad": True, "betas": (0.5, 0.5), "eps": 1e-4}}, "cpu_graph"),
+    "rmsprop": ({"optimizer_class": RMSpropTFLike}, "cpu_graph"),
     "elu": ({"activation_fn": nn.ELU}, "cpu_graph"),
     "extractor": (extractor(), "cpu_graph"),
     "two_extractors": (extractor(shared=False), "cpu_graph"),
@@ -94,7 +95,7 @@ def test_a_policy_class_with_a_side_effect_runs_eagerly_and_says_so_once(caplog)
     assert sum("Counting.calls" in message for message in caplog.messages) == 1
 
 
-@pytest.mark.parametrize("engine", ["cpu_kernels", "cpu_graph", "rehearsal"])
+@pytest.mark.parametrize("engine", ["cpu_graph", "rehearsal"])
 def test_a_named_engine_raises_in_place_of_falling_back(engine):
     with pytest.raises(ValueError, match=f"{engine} cannot run.*Counting"):
         build(policy=Counting, engine=engine)
@@ -212,13 +213,11 @@ def test_a_patch_of_sb3s_class_is_honoured(monkeypatch):
     assert gap(*against_sb3()) == 0
 
 
-def test_an_edit_too_fine_to_see_between_steps_ends_batching(caplog):
+def test_an_edit_of_one_weight_of_the_critic_counts_from_the_next_step():
     def edit(model):
         model.policy.mlp_extractor.value_net[2].weight.data[0, 1] += 1
 
-    model = build().learn(96, once(edit, "step")())
-    assert not model._lab_trainer.engines.context.defers_values
-    assert "edits the critic" in caplog.text
+    assert gap(*against_sb3(callback=once(edit, "step"))) < CLOSE
 
 
 def shape_rewards(callback):
@@ -288,12 +287,12 @@ def test_callbacks_see_sb3s_locals(case, engine):
                 torch.testing.assert_close(mine, other, atol=1e-5, rtol=1e-4, msg=name)
 
 
-def test_values_stay_batched_under_a_callback_that_does_not_read_them():
+def test_values_stay_batched_under_sb3s_own_callbacks(tmp_path):
     model, batches = build(engine="eager"), []
-    engines = model._lab_trainer.engines
+    engines = model._lab_parts.trainer.engines
     values = engines.values
     engines.values = lambda observations: batches.append(len(observations)) or values(observations)
-    model.learn(32, Hooks(step=lambda c: c.locals["rewards"]))
+    model.learn(32, CheckpointCallback(5, tmp_path))
     assert batches[0] == 32
     assert len(batches) == 3  # the rows, the truncated episodes, the last observations
 
@@ -354,7 +353,7 @@ class SB3sTrain:
     train = sb3.PPO.train
 
 
-@pytest.mark.parametrize("engine", ["eager", "cpu_kernels", "cpu_graph", "rehearsal"])
+@pytest.mark.parametrize("engine", ["eager", "cpu_graph", "rehearsal"])
 @pytest.mark.parametrize("mixin", [PerGroupRates, OwnTrain, OwnCollection, SB3sTrain])
 def test_subclasses(mixin, engine):
     ours = build(type("Ours", (mixin, ppo_lab.PPO), {}), engine=engine).learn(96)
@@ -375,7 +374,7 @@ def test_a_custom_buffer_runs_on_sb3s_loop():
 
 
 @pytest.mark.parametrize(
-    "asked", [{"max_mult": 2}, {"variant": "spo"}, {"engine": "cpu_kernels"}, {"micro_batch_size": 4}]
+    "asked", [{"max_mult": 2}, {"variant": "spo"}, {"engine": "cpu_graph"}, {"micro_batch_size": 4}]
 )
 def test_a_custom_buffer_refuses_our_features(asked):
     with pytest.raises(ValueError, match=f"Halving.*{next(iter(asked))}"):
@@ -403,7 +402,7 @@ def test_learning_on_with_another_environment():
     assert gap(twice(ppo_lab.PPO, **EXACT), twice(sb3.PPO)) == 0
 
 
-@pytest.mark.parametrize("engine", ["cpu_kernels", "cpu_graph", "rehearsal"])
+@pytest.mark.parametrize("engine", ["cpu_graph", "rehearsal"])
 def test_a_copy_trains_its_own_weights(engine):
     model = build(engine=engine).learn(32)
     model.policy.action_dist.distribution = None  # as with SB3, a live autograd graph cannot be copied
@@ -418,3 +417,15 @@ def test_gradients_can_be_read_after_an_update(engine):
     ours, theirs = against_sb3({"engine": engine}, steps=32)
     for mine, other in zip(ours.policy.parameters(), theirs.policy.parameters(), strict=True):
         torch.testing.assert_close(mine.grad, other.grad, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("field", ["values", "rewards"])
+def test_other_code_than_a_callback_cannot_read_what_batching_has_left_out(field):
+    class Peeking(ppo_lab.PPO):
+        def _update_info_buffer(self, infos, dones=None):
+            self.seen = getattr(self.rollout_buffer, field).copy()
+
+    with pytest.raises(ppo_lab.UsageError, match=f"rollout_buffer.{field} is incomplete"):
+        build(Peeking, engine="eager").learn(32)
+    model = build(Peeking, **EXACT).learn(32)
+    assert (model.seen[:-1] == getattr(model.rollout_buffer, field)[:-1]).all()

@@ -10,11 +10,14 @@ from ppo_lab.cli import main as cli
 from ppo_lab.cli.sweeping.jobs import JobStatus, run_job
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+assert ROOT / "docs" / "architecture.md" in PAGES
+RECORDS_A_RUN = r"^(ppo-lab (train|sweep|tune)|python variants/)(?!.*--(remote|dry-run|help))|run_dir="
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)]
 
 
-def test_links_lead_somewhere(page):
+def test_the_readme_lists_the_page_and_its_links_lead_somewhere(page):
+    assert page == PAGES[0] or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists(), target
@@ -30,12 +33,19 @@ def in_this_process(jobs):
 
 
 def test_the_examples_run(page, here, monkeypatch):
-    learn = ppo_lab.PPO.learn
-    monkeypatch.setattr(ppo_lab.PPO, "learn", lambda self, total, *rest, **named: learn(self, 1, *rest, **named))
+    learn, recorded = ppo_lab.PPO.learn, set()
+
+    def learn_briefly(model, total, *rest, **named):
+        recorded.update([here / named["run_dir"]] if named.get("run_dir") else [])
+        return learn(model, 1, *rest, **named)
+
+    monkeypatch.setattr(ppo_lab.PPO, "learn", learn_briefly)
     monkeypatch.setattr("ppo_lab.cli.sweeping.launch.runner_for", lambda own: in_this_process)  # also in place of Ray
     monkeypatch.syspath_prepend(here)
     names = {"__name__": "example"}
-    for intro, language, code in re.findall(r"([^\n]*)\n\n```(python|sh|yaml)\n(.*?)```", page.read_text(), re.DOTALL):
+    blocks = re.findall(r"([^\n]*)\n\n```(python|sh|yaml)\n(.*?)```", page.read_text(), re.DOTALL)
+    assert len(blocks) == len(re.findall("```(python|sh|yaml)", page.read_text()))
+    for intro, language, code in blocks:
         if saved := re.match(r"Save this as `(.*?)`", intro):
             (here / saved[1]).parent.mkdir(exist_ok=True)
             (here / saved[1]).write_text(code)
@@ -48,4 +58,5 @@ def test_the_examples_run(page, here, monkeypatch):
                     cli.run(["train", "--variant", str(script), *words[1:]])
                 elif program == "ppo-lab" and not {"--bind", "--remote"} & set(words):  # they wait for each other
                     cli.run(words + ["--trials", "2", "--seeds", "1"] * (words[0] == "tune"))
-    assert all((folder / "model.zip").exists() for folder in here.glob("runs/*/*/seed-*"))
+    assert bool(recorded) == bool(re.search(RECORDS_A_RUN, "\n".join(code for *_, code in blocks), re.MULTILINE))
+    assert [folder for folder in recorded if not (folder / "model.zip").exists()] == []

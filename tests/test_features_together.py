@@ -64,21 +64,36 @@ def test_the_run_of_either_class_is_resumed_by_itself_and_by_ppo(kind, tmp_path)
     assert (resumed.num_timesteps, resumed.action_masks) == (48, model.action_masks)
 
 
+OUR_MARK = ValueError, "Key this policy needs PPO Lab is an invalid object name"
+NOT_MASKABLE = ValueError, "Policy must subclass MaskableActorCriticPolicy"
+NO_DICTS = NotImplementedError, "Dict.* action space is not supported|not implemented for action space.*Dict"
+NARROWER = RuntimeError, r"size mismatch for mlp_extractor\.policy_net\.0\.weight"
+NO_LSTM = AttributeError, "has no attribute 'lstm_actor'"
+
+
 @pytest.mark.parametrize(
-    ("policy", "make", "settings", "named"),
+    ("policy", "make", "settings", "named", "refusals"),
     [
-        ("MlpLstmPolicy", Masked, {"action_masks": True}, "masks on an LSTM"),
-        ("MlpPolicy", partial(Masked, VECTOR, HYBRID), {}, "hybrid actions"),
-        ("MultiInputPolicy", partial(Masked, SPACE), {"critic_only": ["side"]}, "critic_only"),
+        ("MlpLstmPolicy", Masked, {"action_masks": True}, "masks on an LSTM", [OUR_MARK, NOT_MASKABLE, OUR_MARK]),
+        ("MlpPolicy", partial(Masked, VECTOR, HYBRID), {}, "hybrid actions", [NO_DICTS] * 3),
+        (
+            "MultiInputPolicy",
+            partial(Masked, SPACE),
+            {"critic_only": ["side"]},
+            "critic_only",
+            [NARROWER, NOT_MASKABLE, NO_LSTM],
+        ),
     ],
 )
-def test_the_other_libraries_refuse_a_file_that_they_would_misread(policy, make, settings, named, tmp_path):
+def test_the_other_libraries_refuse_a_file_that_they_would_misread(policy, make, settings, named, refusals, tmp_path):
     model = ppo_lab.PPO(policy, vec(make), engine="eager", **SMALL, **settings)
     with pytest.warns(UserWarning, match=f"With {named}, this model loads only in PPO Lab") as said:
         model.save(tmp_path / "model"), model.save(tmp_path / "model")
     assert len(said) == 1
-    for kind in (sb3.PPO, sb3_contrib.MaskablePPO, sb3_contrib.RecurrentPPO):
-        with pytest.raises((AttributeError, AssertionError, NotImplementedError, RuntimeError, TypeError, ValueError)):
+    for kind, (error, cause) in zip(
+        (sb3.PPO, sb3_contrib.MaskablePPO, sb3_contrib.RecurrentPPO), refusals, strict=True
+    ):
+        with pytest.raises(error, match=cause):
             kind.load(tmp_path / "model")
     assert gap(ppo_lab.PPO.load(tmp_path / "model"), model) == 0
 

@@ -25,13 +25,13 @@ def one_more_field(monkeypatch):
         outputs = plain(self, observations, with_values)
         return outputs | {"pair": torch.stack([2 * outputs["log_probs"], outputs["actions"].float()], dim=1)}
 
-    for module in ("rollout.buffer", "update.rollouts", "engines.graphs.inference", "engines.kernels.engine"):
+    for module in ("training.rollout.buffer", "training.update.rollouts", "engines.captured.inference"):
         monkeypatch.setattr(f"ppo_lab.{module}.step_fields", fields)
     monkeypatch.setattr(ActorCritic, "act", act)
 
 
 @pytest.mark.parametrize("backend", ["sync", "tensor"])
-@pytest.mark.parametrize("engine", ["auto", "eager", *GRAPHS])
+@pytest.mark.parametrize("engine", ["eager", *GRAPHS])
 def test_a_field_from_the_policy_reaches_each_minibatch(one_more_field, engine, backend):
     env = ppo_lab.make_env("CartPole-v1", 2, backend=backend)
     settings = {"engine": engine, "device": device_of(engine), "variant": ReadsTheField, "max_mult": 2}
@@ -40,5 +40,3 @@ def test_a_field_from_the_policy_reaches_each_minibatch(one_more_field, engine, 
     assert buffer.pair.shape == (buffer.pos, 2, 2)
     assert (buffer.pair[..., 0] == 2 * buffer.log_probs).all()
     assert model.logger.name_to_value["train/error"] == 0
-    if engine == "auto":  # the kernels cannot compute it, but they can train with it
-        assert model.engines == {"act": "cpu_graph", "values": "cpu_kernels", "update": "cpu_graph"}

@@ -22,7 +22,7 @@ def returns(here):
     ids=["ppo", "split"],
 )
 def test_cartpole_is_solved(here, command):
-    assert "update=cpu_kernels" in python(*command, "--env", "CartPole-v1").stdout
+    assert "update=cpu_graph" in python(*command, "--env", "CartPole-v1").stdout
     assert np.convolve(returns(here), np.ones(20) / 20).max() >= 475
 
 

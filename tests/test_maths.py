@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from torch import distributions as td
 
 from ppo_lab import maths
-from ppo_lab.engines.kernels import losses
 from ppo_lab.policy import distributions
 from ppo_lab.settings.rules import max_steps
 
@@ -37,7 +36,6 @@ def test_the_scan_and_the_kernel_equal_the_loop(rows, n_envs, gamma, gae_lambda,
     arrays = [*generator.normal(size=(3, rows, n_envs)).astype(np.float32), generator.random((rows, n_envs)) < 0.1]
     expected = maths.gae_by_steps(*arrays, gamma, gae_lambda)
     np.testing.assert_allclose(maths.gae(*map(T, arrays), gamma, gae_lambda), expected, atol=2e-5)
-    np.testing.assert_allclose(losses.gae(*arrays, gamma, gae_lambda), expected, atol=2e-5)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from tests.helpers import ROOT, python
 
 def test_imports_point_down():
     script = "import sys; from importlinter.cli import lint_imports; sys.exit(lint_imports(no_cache=True))"
-    assert "1 kept, 0 broken" in python("-c", script, cwd=ROOT).stdout
+    assert "4 kept, 0 broken" in python("-c", script, cwd=ROOT).stdout
 
 
 @pytest.mark.slow

@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from importlib import import_module
 
 import pytest
 import stable_baselines3 as sb3
@@ -10,35 +9,10 @@ import stable_baselines3 as sb3
 import ppo_lab
 from ppo_lab.settings.schema import OWN_SETTINGS
 from tests.files import config
-from tests.helpers import build, gap, python
+from tests.helpers import build, gap
 
 
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [
-        ("core.errors", "UsageError"),
-        ("core.errors", "Diverged"),
-        ("core.variant", "Variant"),
-        ("core.batch", "Batch"),
-        ("core.phase", "Phase"),
-        ("core.phase", "Update"),
-        ("core.samples", "Rollout"),
-        ("lab.cli", "main"),
-        ("algorithm", "PPO"),
-        ("envs.make", "make_env"),
-    ],
-)
-def test_a_public_name_is_still_at_its_released_path(module, name):
-    assert getattr(import_module(f"ppo_lab.{module}"), name) is getattr(ppo_lab, name)
-    assert pickle.loads(f"cppo_lab.{module}\n{name}\n.".encode()) is getattr(ppo_lab, name)
-
-
-def test_the_released_command_and_the_errors_work_in_a_new_process():
-    script = "import ppo_lab; assert ppo_lab.core.errors.UsageError is ppo_lab.UsageError"
-    assert "ppo-lab 0." in python("-c", f"{script}; from ppo_lab.lab.cli import run; run(['--version'])").stdout
-
-
-def test_a_built_in_tensor_environment_is_still_at_its_released_path():
+def test_a_built_in_tensor_environment_is_at_the_path_that_stored_runs_name():
     env = ppo_lab.make_env("ppo_lab.envs.tensor.classic:CartPole", 3, backend="tensor")
     assert env.reset().shape == (3, 4)
 
@@ -46,7 +20,7 @@ def test_a_built_in_tensor_environment_is_still_at_its_released_path():
 def test_ppo_adds_only_its_settings_and_one_private_attribute_to_sb3s():
     ours, theirs = build().learn(32), build(sb3.PPO).learn(32)
     assert ppo_lab.PPO.__bases__ == (sb3.PPO,)
-    assert vars(ours).keys() - vars(theirs).keys() == {*OWN_SETTINGS, "_lab_trainer"}
+    assert vars(ours).keys() - vars(theirs).keys() == {*OWN_SETTINGS, "_lab_parts"}
 
 
 def test_a_subclass_may_have_a_trainer_of_its_own():

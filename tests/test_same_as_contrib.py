@@ -13,7 +13,7 @@ from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 
 import ppo_lab
-from tests.helpers import CPU_GRAPH, CUDA_GRAPH, REHEARSAL, SMALL, Hooks, device_of, gap, vec, weights
+from tests.helpers import CUDA_GRAPH, REHEARSAL, SMALL, Hooks, device_of, gap, vec, weights
 from tests.toys import BOX, IMAGE, VECTOR, Masked, Noise
 
 PAIR = spaces.Dict(a=VECTOR, b=spaces.Discrete(3))
@@ -68,7 +68,7 @@ def build(package, case, **own):
     ("case", "engine"),
     [
         *((case, "eager") for case in CASES),
-        *(pytest.param(case, "cpu_graph", marks=CPU_GRAPH.marks) for case in list(CASES)[:-1]),
+        *((case, "cpu_graph") for case in list(CASES)[:-1]),
         *(pytest.param(case, "rehearsal", marks=REHEARSAL.marks) for case in ON_EVERY_ENGINE),
     ],
 )

@@ -9,7 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor, VecNormalize
 
 import ppo_lab
-from tests.helpers import CASES, EXACT, GRAPHS, MLP_CASES, against_sb3, build, gap, weights
+from tests.helpers import CASES, EXACT, GRAPHS, against_sb3, build, gap, weights
 
 SETTINGS = {
     "plain": {},
@@ -49,7 +49,7 @@ def test_exact_when_off(case, settings, monkeypatch):
 )
 @pytest.mark.parametrize(
     "ours",
-    [EXACT, *({"engine": name} for name in ("cpu_kernels", "cpu_graph", "rehearsal"))],
+    [EXACT, *({"engine": name} for name in ("cpu_graph", "rehearsal"))],
     ids=lambda s: s["engine"],
 )
 def test_awkward_settings_match(ours, settings):
@@ -64,7 +64,7 @@ def test_two_updates_agree_on_real_environments(env, engine):
     ours = ppo_lab.PPO("MlpPolicy", make_vec_env(env, 4), engine=engine, **settings).learn(512)
     theirs = sb3.PPO("MlpPolicy", make_vec_env(env, 4), **settings).learn(512)
     wrong = sb3.PPO("MlpPolicy", make_vec_env(env, 4), **settings | {"ent_coef": 0.0}).learn(512)
-    assert set(ours.engines.values()) == {"cpu_kernels" if engine == "auto" else engine}
+    assert set(ours.engines.values()) == {"cpu_graph" if engine == "auto" else engine}
     assert gap(ours, theirs) < 1e-5 < 1e-4 < gap(wrong, theirs)
 
 
@@ -80,7 +80,7 @@ def test_every_space_takes_the_same_actions_and_logs_the_same(case, engine, sett
     for tag, value in theirs.logger.name_to_value.items():
         assert ours.logger.name_to_value[tag] == pytest.approx(value, rel=1e-3, abs=1e-4), tag
     if engine == "auto":
-        assert (set(ours.engines.values()) == {"cpu_kernels"}) == (case in MLP_CASES)
+        assert set(ours.engines.values()) == {"cpu_graph"}
 
 
 def test_the_signatures_extend_sb3s():

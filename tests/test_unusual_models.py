@@ -116,7 +116,7 @@ def on_entities(kind=ppo_lab.PPO, policy="MultiInputPolicy", ours=None, **keywor
 def test_a_policy_that_needs_real_observations_is_split_into_actor_and_critic():
     model = on_entities(policy=MaskedPolicy, ours={"variant": "ppo_split_optim"}).learn(64)
     critic = {*model.policy.mlp_extractor.value_net.parameters(), *model.policy.value_net.parameters()}
-    assert set(model._lab_trainer.optimizers._made["critic"].optimizer.state) == critic
+    assert set(model._lab_parts.trainer.optimizers._made["critic"].optimizer.state) == critic
     assert set(model.policy.optimizer.state) == set(model.policy.parameters()) - critic
 
 
@@ -126,7 +126,7 @@ def test_made_up_observations_give_no_false_reason(strict, engine, caplog):
     device = {"device": device_of(engine)}
     ours = on_entities(ours=device | {"engine": engine}, strict=strict).learn(96)
     assert gap(ours, on_entities(sb3.PPO, ours=device, strict=strict).learn(96)) < 1e-5
-    assert ours._lab_trainer.engines.context.defers_values
+    assert ours._lab_parts.trainer.engines.context.defers_values
     assert "values come with acting" not in caplog.text
 
 
@@ -227,9 +227,7 @@ def test_an_untested_sb3_gets_one_warning(monkeypatch):
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize(
-    "ours", [EXACT, *({"engine": name} for name in ("cpu_kernels", "cpu_graph", "rehearsal"))], ids=str
-)
+@pytest.mark.parametrize("ours", [EXACT, *({"engine": name} for name in ("cpu_graph", "rehearsal"))], ids=str)
 @pytest.mark.parametrize("wrap", [np.array, torch.tensor])
 def test_arrays_and_tensors_serve_as_numbers(wrap, ours, tmp_path):
     numbers = {"ent_coef": 0.25, "vf_coef": 0.75, "learning_rate": 2**-10, "clip_range": 0.125, "max_grad_norm": 0.5}
@@ -385,7 +383,7 @@ class Noisy(FlattenExtractor):
 def test_a_trial_leaves_no_trace_in_a_librarys_objects(extractor):
     ours, theirs = against_sb3(policy_kwargs={"features_extractor_class": extractor})
     assert gap(ours, theirs) < 1e-6
-    assert "draws random numbers or changes its own state" in ours._lab_trainer.engines.reasons["batch_values"]
+    assert "draws random numbers or changes its own state" in ours._lab_parts.trainer.engines.reasons["batch_values"]
 
 
 class CentresLargeBatches(FlattenExtractor):
@@ -400,7 +398,7 @@ def test_a_critic_that_couples_only_real_observations_is_found_on_the_first_roll
 
     kwargs = {"features_extractor_class": CentresLargeBatches}
     model = ppo_lab.PPO("MlpPolicy", vec(far_from_zero), policy_kwargs=kwargs, device="cpu", **SMALL).learn(32)
-    assert "depends on the others in its batch" in model._lab_trainer.engines.reasons["batch_values"]
+    assert "depends on the others in its batch" in model._lab_parts.trainer.engines.reasons["batch_values"]
 
 
 class KeepsHalf(torch.optim.Adam):
@@ -413,7 +411,7 @@ class KeepsHalf(torch.optim.Adam):
 def test_an_optimizers_own_zero_grad_runs():
     ours, theirs = against_sb3(policy_kwargs={"optimizer_class": KeepsHalf, "optimizer_kwargs": {"eps": 1e-5}})
     assert gap(ours, theirs) < 1e-5
-    assert "zero_grad" in ours._lab_trainer.engines.reasons["update"]
+    assert "zero_grad" in ours._lab_parts.trainer.engines.reasons["update"]
 
 
 @pytest.mark.parametrize(("case", "kind"), [("discrete", "Categorical"), ("box", "Normal")])

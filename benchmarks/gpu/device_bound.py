@@ -25,7 +25,7 @@ def time_shape(width: int, batch_size: int, gpu_engine: str, small: bool) -> dic
     workload = Workload("CartPole-v1", max(8, batch_size // 64), 1 if small else 2, settings)
     rates = {
         side: train(ppo_lab.PPO, our_env(workload, "sync"), workload, {"engine": engine})["rate"]
-        for side, engine in (("cpu", "cpu_kernels"), ("gpu", gpu_engine))
+        for side, engine in (("cpu", "cpu_graph"), ("gpu", gpu_engine))
     }
     policy = ppo_lab.PPO("MlpPolicy", workload.env, engine="eager", device="cpu", **settings).policy
     size = batch_size * sum(parameter.numel() for parameter in policy.parameters())

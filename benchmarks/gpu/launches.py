@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import ppo_lab
 from benchmarks.common import publish, table
-from ppo_lab.engines.graphs import rehearsal
-from ppo_lab.engines.graphs.tracer import OpTracer
+from ppo_lab.capture import rehearsal
+from ppo_lab.capture.tracer import OpTracer
 
 WAITS = ("a host sync", "a host tensor (made from")
 STEPS, BATCH = 32, 8

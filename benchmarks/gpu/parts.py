@@ -108,7 +108,7 @@ def run_tests(report: Report, rehearse: bool) -> None:
     report.write("\n## Tests\n")
     try:
         tests = isolated_tests.collect(
-            ROOT, ["tests/engines/graphs/test_tracer.py", "-m", "not gpu"] if rehearse else ["tests", "-m", "gpu"]
+            ROOT, ["tests/capture/test_tracer.py", "-m", "not gpu"] if rehearse else ["tests", "-m", "gpu"]
         )
     except RuntimeError as error:
         return report.fail("collecting the tests, which needs pytest and hypothesis", error)

@@ -64,7 +64,7 @@ def guarding(workload: str, steps: int) -> float:
     from timeit import repeat
 
     import ppo_lab
-    from ppo_lab.rollout.finite import looks_finite
+    from ppo_lab.training.rollout.finite import looks_finite
 
     work = WORKLOADS[workload]
     model = ppo_lab.PPO("MlpPolicy", ppo_lab.make_env(work.env, work.n_envs), seed=0, device="cpu", **work.settings)
@@ -75,8 +75,8 @@ def guarding(workload: str, steps: int) -> float:
     seen, earned = model._last_obs, model.rollout_buffer.rewards
 
     def update() -> None:
-        trainer = model._lab_trainer
-        with trainer.guard.guarding_rollout(model), trainer.guard.guarding_update(model, trainer.weights(model)):
+        trainer = model._lab_parts.trainer
+        with trainer.divergence.guarding_rollout(model), trainer.divergence.guarding_update(model, trainer.weights()):
             looks_finite(earned)
 
     step = median(repeat("looks_finite(seen)", number=1000, globals=locals())) / 1000
@@ -88,7 +88,7 @@ def diagnosing(workload: str, steps: int) -> float:
     from unittest.mock import patch
 
     import ppo_lab
-    from ppo_lab.update.diagnostics import diagnostics
+    from ppo_lab.training.update.diagnostics import diagnostics
 
     def timed(*arguments: Any) -> Any:
         start, found = time.perf_counter(), diagnostics(*arguments)
@@ -98,7 +98,7 @@ def diagnosing(workload: str, steps: int) -> float:
     work, spent = WORKLOADS[workload], []
     model = ppo_lab.PPO("MlpPolicy", ppo_lab.make_env(work.env, work.n_envs), seed=0, device="cpu", **work.settings)
     model.learn(1)
-    with patch("ppo_lab.trainer.diagnostics", timed):
+    with patch("ppo_lab.training.iteration.diagnostics", timed):
         start = time.perf_counter()
         model.learn(steps)
     return sum(spent) / (time.perf_counter() - start)

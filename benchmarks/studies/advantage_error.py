@@ -71,7 +71,7 @@ def rows(critic: str, fitting_steps: int, gae_lambda: float) -> Iterator[list[st
     env = ppo_lab.make_env(Tally, N_ENVS, backend="tensor")
     model = ppo_lab.PPO("MlpPolicy", env, learning_rate=0, variant=Measure, device="cpu", **settings)
     model.policy.action_net.weight.data.zero_()
-    measure: Any = model.learn(1).learn(1, reset_num_timesteps=False)._lab_trainer.variant.parts[0]
+    measure: Any = model.learn(1).learn(1, reset_num_timesteps=False)._lab_parts.trainer.variant.parts[0]
     explained = fit_critic(model.policy, measure.observations, measure.gains, fitting_steps)
     measure.found.clear()
     while len(measure.found) < ROLLOUTS:

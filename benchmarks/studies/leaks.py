@@ -51,7 +51,7 @@ def main() -> None:
     found = {"a run of 1,000,000 steps": long_run(1_000_000)}
     found |= {
         f"100 models, `{name}`": many_models(100, engine=name, n_epochs=1)
-        for name in ("cpu_kernels", "eager", "rehearsal")
+        for name in ("cpu_graph", "eager", "rehearsal")
     }
     rows = [(name, f"{early:.0f}", f"{late:.0f}") for name, (early, late) in found.items()]
     publish("leaks", table(("", "MiB after a tenth", "MiB at the end"), rows), "resuming.md")

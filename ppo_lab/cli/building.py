@@ -11,9 +11,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 
-from ppo_lab.algorithm import PPO
+from ppo_lab.algorithm import PPO, parts_of
 from ppo_lab.cli.run_spec import RunSpec
-from ppo_lab.data_parallel import seed_environments
 from ppo_lab.distributed import Ranks, ranks
 from ppo_lab.engines.eager import EagerUpdateStep
 from ppo_lab.envs.config import make_from_config
@@ -22,10 +21,11 @@ from ppo_lab.envs.masks import MaskReader
 from ppo_lab.errors import NeedsRealData, TrainingError, UsageError, describe, explained
 from ppo_lab.runs.describe import to_json
 from ppo_lab.settings import readers, schema
-from ppo_lab.trainer import announce_engines, trainer_of
-from ppo_lab.update.loop import Epoch, after_epoch
-from ppo_lab.update.optimizers import require_plain_step
-from ppo_lab.update.updater import make_trial_inputs
+from ppo_lab.training.data_parallel import seed_environments
+from ppo_lab.training.sb3_loop import why_sb3_loop
+from ppo_lab.training.update.loop import Epoch, after_epoch
+from ppo_lab.training.update.optimizers import require_plain_step
+from ppo_lab.training.update.updater import make_trial_inputs
 from ppo_lab.utils.imports import load_object
 from ppo_lab.variant.rollout import Rollout
 
@@ -80,7 +80,7 @@ def build_model(spec: RunSpec, env: VecEnv) -> PPO:
     if spec.settings["callback"]:  # with their keywords
         from_flags["callback"] = to_json(spec.settings["callback"])
     callbacks = to_json(spec.given.get("callback", []))
-    trainer_of(model).command.update(request=spec.request_hash, callback=callbacks, settings=from_flags)
+    parts_of(model).command.update(request=spec.request_hash, callback=callbacks, settings=from_flags)
     return model
 
 
@@ -128,18 +128,18 @@ def _policy_for(space: spaces.Space[Any]) -> str:
 def passes_trial(model: PPO) -> bool:
     """Run an update on made-up data, and undo it. False if the variant raised, which may be the data's fault."""
     require_plain_step("policy's", model.policy.optimizer)
-    trainer = trainer_of(model)
-    if trainer.select_loop(model) is not trainer:  # SB3's loop runs no variant
+    trainer = parts_of(model).trainer
+    if why_sb3_loop(model.rollout_buffer):  # SB3's loop runs no variant
         return True
     variant, networks = trainer.variant, trainer.engines.networks
     if not networks.runs_users_code:  # a user's layers may need real observations
-        with explained("the networks"), variant.owned.undone_afterwards(networks), torch.no_grad():
+        with explained("the networks"), variant.owned.trial(networks), torch.no_grad():
             networks.values(networks.example_inputs(2))
     if variant.is_plain_ppo:
         return True
     zeros = torch.zeros(2, model.n_envs, device=model.device)
     try:
-        with variant.owned.undone_afterwards(networks), suppress(NeedsRealData):
+        with variant.owned.trial(networks), suppress(NeedsRealData):
             if variant.replaces("advantages"):
                 variant.advantages(Rollout(zeros, zeros, zeros, zeros != 0, model.gamma, model.gae_lambda))
             for inputs in make_trial_inputs(variant, trainer.optimizers, model, networks):
@@ -154,10 +154,10 @@ def passes_trial(model: PPO) -> bool:
 def require_first_update(model: PPO) -> None:
     """Train on one real rollout, and blame the variant if that fails. The model must be thrown away afterwards."""
     model.tensorboard_log, model.verbose = None, 0
-    announce_engines(model, lambda line: None)
+    parts_of(model).loop().announce(lambda line: None)
     try:
         model.learn(1)
     except (UsageError, TrainingError):
         raise
     except Exception as error:
-        raise UsageError(f"The variant {trainer_of(model).variant.name} is broken: {describe(error)}") from error
+        raise UsageError(f"The variant {parts_of(model).variant.name} is broken: {describe(error)}") from error

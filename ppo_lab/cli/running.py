@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ppo_lab.algorithm import PPO
+from ppo_lab.algorithm import PPO, parts_of, record_into
 from ppo_lab.cli.building import build_callbacks, checked_model
 from ppo_lab.cli.presets.zoo import has_tuned
 from ppo_lab.cli.progress import recent_return, return_text
@@ -22,7 +22,6 @@ from ppo_lab.runs.config import read_config, require_unused
 from ppo_lab.runs.describe import to_json
 from ppo_lab.runs.resuming import continue_training, reopen
 from ppo_lab.settings import schema
-from ppo_lab.trainer import announce_engines, trainer_of
 
 Display = Callable[[PPO, int], AbstractContextManager[None]]
 
@@ -59,7 +58,10 @@ def resume(
     if config["status"] == "finished" and total == config["settings"]["total_timesteps"]:
         print(f"{folder} has finished. To extend it, pass a larger --total-timesteps.")
         return
-    with reopen(PPO, folder, None, total, variant, allow_changed_variant, device, servers) as (model, recorder):
+    with reopen(PPO, record_into, folder, None, total, variant, allow_changed_variant, device, servers) as (
+        model,
+        recorder,
+    ):
         assert model.env is not None
         named = config["command"].get("callback") if callback is None else callback
         if callback is not None:
@@ -97,18 +99,18 @@ def _claimed_seed(spec: RunSpec) -> Iterator[int]:
 @contextmanager
 def _reported(model: PPO, folder: Path, total: int, display: Display | None) -> Iterator[None]:
     """A context around training that prints its start, its progress and its end. Only rank 0 prints."""
-    announce_engines(model, print if ranks().rank == 0 else lambda line: None)
+    parts_of(model).loop().announce(print if ranks().rank == 0 else lambda line: None)
     if ranks().rank > 0:
         yield
         return
-    trainer, start, first = trainer_of(model), time.perf_counter(), model.num_timesteps
+    parts, start, first = parts_of(model), time.perf_counter(), model.num_timesteps
     print(f"Writing {folder}" + (f", from step {first:,}" if first else ""), flush=True)
 
     def folder_now() -> Path | None:
         """The run folder's current path, since it may have been renamed. None if this process never began the run."""
-        if trainer.recorder is None or not trainer.recorder.folder.config:
+        if parts.recorder is None or not parts.recorder.folder.config:
             return None
-        return folder if (path := trainer.recorder.folder.path) == folder.absolute() else path
+        return folder if (path := parts.recorder.folder.path) == folder.absolute() else path
 
     try:
         with nullcontext() if display is None else display(model, total):
@@ -120,13 +122,13 @@ def _reported(model: PPO, folder: Path, total: int, display: Display | None) -> 
             launcher = "ppo-lab" if ranks().size == 1 else f"torchrun --nproc-per-node {ranks().size} -m ppo_lab"
             print(f"To resume: {launcher} resume {shlex.quote(str(now))}", file=sys.stderr)
         raise
-    assert trainer.recorder is not None
+    assert parts.recorder is not None
     if folder_now() != folder:
         print(f"The run is saved in {folder_now()}")
     seconds, steps, result = (
         time.perf_counter() - start,
         model.num_timesteps,
-        trainer.recorder.folder.config["evaluation"],
+        parts.recorder.folder.config["evaluation"],
     )
     final = f", evaluation {return_text(result['return'])}" if "return" in result else ""
     rate = (steps - first) / seconds

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
     from ppo_lab.algorithm import PPO
+    from ppo_lab.runs.evaluation import Episode
 
 BEST = Setting("best", readers.boolean, False, "the best model of --eval-every, in place of the last")
 PLAYING = (
@@ -108,3 +109,12 @@ def _env_config(config: Mapping[str, Any], args: Mapping[str, Any], normalize: A
     if renders and env_config.get("backend") == "tensor" and env_config["env"] in BUILT_IN:
         env_config |= {"backend": "sync", "n_envs": 1}  # only Gymnasium's version renders
     return env_config | {"n_envs": 1} if renders and "remote" not in env_config else env_config
+
+
+def play(model: PPO, env: VecEnv, count: int, seed: int, **keywords: Any) -> list[Episode]:
+    """Play episodes with a stored model, as its run's evaluations did."""
+    from ppo_lab.algorithm import parts_of
+    from ppo_lab.runs import evaluation
+
+    may_repair = parts_of(model).trainer.divergence.may_repair_observations(model)
+    return evaluation.play(model, env, count, seed, may_repair, **keywords)

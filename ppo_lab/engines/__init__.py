@@ -1,1 +1,4 @@
-"""The engines, which run the networks, and the choice among them. `interfaces.py` says what an engine must do."""
+"""Engines run the networks. `interface.py` says what one must do, and `selector.py` picks one for each stage.
+
+There are two classes. Read `eager.py` first: it is plain torch, and `captured/` replays its functions.
+"""

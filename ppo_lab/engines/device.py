@@ -8,12 +8,13 @@ from functools import cache
 import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import get_device
+from torch import nn
 
 from ppo_lab.engines.table import ENGINES
-from ppo_lab.errors import UnsupportedError, UsageError
+from ppo_lab.errors import UsageError
 from ppo_lab.policy.recurrent import actor_critic_of
 
-# Up to this product of parameters and minibatch size, the CPU kernels are estimated to be as quick as a GPU.
+# Up to this product of parameters and minibatch size, the compiler is estimated to be as quick as a GPU.
 SMALL_STEP = 2**23
 
 
@@ -35,15 +36,11 @@ def device_for_engine(engine: str, device: torch.device | str) -> torch.device |
 
 def prefers_cpu(policy: ActorCriticPolicy, batch_size: int, precision: str) -> bool:
     """Whether the policy is an MLP so small that a GPU would spend its time on launches and waits."""
-    from ppo_lab.engines.kernels.layout import read_layers
-
     if precision != "fp32" or batch_size * sum(parameter.numel() for parameter in policy.parameters()) > SMALL_STEP:
         return False
-    try:
-        read_layers(actor_critic_of(policy))
-    except UnsupportedError:
-        return False
-    return True
+    networks = actor_critic_of(policy)
+    is_mlp = not any(isinstance(module, (nn.modules.conv._ConvNd, nn.RNNBase)) for module in networks.modules)
+    return is_mlp and not networks.runs_users_code
 
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # options of glibc's `mallopt`

@@ -1,37 +1,38 @@
 """The `eager` engine: plain torch.
 
-It is the reference for the other engines, and the graph engines capture its functions.
+It is the reference for the other engines, and the other engines capture its functions.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor
-from torch.distributions import Distribution
 
 from ppo_lab import maths
+from ppo_lab.engines.batch_source import EagerBatchSource
 from ppo_lab.engines.device import keep_freed_memory
-from ppo_lab.fields import FlatRollout
-from ppo_lab.interfaces import CLIP_FRACTION, KL, LOSS, STAT_OF_TERM, STATS, ActOutput, Engine, PhaseInputs, UpdateStep
+from ppo_lab.engines.interface import (
+    CLIP_FRACTION,
+    KL,
+    LOSS,
+    STAT_OF_TERM,
+    STATS,
+    ActOutput,
+    DeviceStep,
+    Engine,
+    PhaseInputs,
+    UpdateStep,
+)
 from ppo_lab.maths import GaeInputs
 from ppo_lab.policy.actor_critic import ActorCritic, reachable
-from ppo_lab.policy.distributions import from_sb3, inner_of
-from ppo_lab.policy.masking import apply_masks
-from ppo_lab.policy.sequences import Sequences
 from ppo_lab.utils.memory import upload
-from ppo_lab.utils.trees import Inputs, Tree, tree_map
+from ppo_lab.utils.trees import Tree, tree_map
 from ppo_lab.variant.batch import Batch, Coefficients
 from ppo_lab.variant.combined import CombinedVariant, weighted_sum
 from ppo_lab.variant.phase import ACTOR_TERMS, ADDED_TERMS
-
-if TYPE_CHECKING:
-    from ppo_lab.rollout.device_step import DeviceRolloutStep
 
 
 class EagerEngine(Engine):
@@ -50,7 +51,7 @@ class EagerEngine(Engine):
         return {name: output.cpu().numpy() for name, output in outputs.items()}
 
     @torch.no_grad()
-    def rollout_step(self, device_step: DeviceRolloutStep) -> None:
+    def rollout_step(self, device_step: DeviceStep) -> None:
         device_step.advance(self.networks.act(device_step.store_inputs(), self.context.values_with_acting))
 
     @torch.no_grad()
@@ -58,10 +59,7 @@ class EagerEngine(Engine):
         return self.networks.values(tree_map(lambda leaf: leaf.to(self.networks.device), observations))
 
     def advantages(self, rollout: GaeInputs) -> Tensor:
-        if rollout.rewards.device.type != "cpu":
-            return maths.gae(*rollout)
-        arrays: Any = [part.numpy() if torch.is_tensor(part) else part for part in rollout]
-        return torch.from_numpy(maths.gae_by_steps(*arrays))
+        return maths.advantages_of(rollout)
 
     def update_step(self, inputs: PhaseInputs) -> UpdateStep:
         return EagerUpdateStep(inputs, self.networks, self.context.variant, self.context.micro_batch_size)
@@ -103,6 +101,7 @@ class EagerUpdateStep:
         self._hyperparams = DeviceHyperparams(networks.device)
         self._coefficients = self._hyperparams.set(inputs)
         self._max_grad_norm = self._hyperparams.max_grad_norm
+        self._numbers = inputs.coefficients, inputs.phase.max_grad_norm
         self._absent = torch.full((), torch.nan, dtype=torch.float32, device=networks.device)
         self._clip_groups = inputs.phase.clip_groups()
         self._clip_sums = torch.zeros(2, dtype=torch.float32, device=networks.device)
@@ -111,6 +110,13 @@ class EagerUpdateStep:
         self._trains_trunk = bool(networks.custom_reason) or in_phase.issuperset(
             networks.policy.features_extractor.parameters()
         )
+
+    def follow(self, inputs: PhaseInputs) -> None:
+        """Go on with another update's inputs, by copying their numbers into the tensors that a graph reads."""
+        self.inputs = inputs
+        if (numbers := (inputs.coefficients, inputs.phase.max_grad_norm)) != self._numbers:
+            self._numbers = numbers
+            self._set_numbers()
 
     def order(self, indices: Any) -> Tensor:
         return upload(torch.as_tensor(indices), self.inputs.samples.fields["actions"].device)
@@ -132,7 +138,7 @@ class EagerUpdateStep:
         """The phase's parameters that the critic's hooks reach, and no other term does. It tries one minibatch."""
         samples, phase = self.inputs.samples, self.inputs.phase
         indices = self.order(samples.indices[: min(phase.batch_size, self._micro_batch_size or phase.batch_size)])
-        with self._variant.owned.undone_afterwards(self._networks), torch.enable_grad():
+        with self._variant.owned.trial(self._networks), torch.enable_grad():
             batch = self._batch(indices, self._advantages(indices))
             losses = self._variant.losses(batch, self._terms, None)
             of_critic = batch.values.sum() + losses.pop("value") + losses.pop("extra_value", 0)
@@ -157,6 +163,9 @@ class EagerUpdateStep:
             is_clipped = reduce(torch.maximum, norms) > self._max_grad_norm
             self._clip_sums += torch.stack([reduce(torch.hypot, norms), is_clipped.to(norms[0].dtype)])
 
+    def _set_numbers(self) -> None:
+        self._hyperparams.set(self.inputs)
+
     def _sizes_of_pieces(self, indices: Tensor) -> Any:
         """A micro-batch never cuts a sequence, since the gradient would stop at the cut."""
         most = self._micro_batch_size or len(indices)
@@ -170,24 +179,32 @@ class EagerUpdateStep:
     def _normalized(self, advantages: Tensor) -> Tensor:
         return torch.where(self._coefficients.normalize_advantage != 0, maths.standardize(advantages), advantages)
 
+    def _source(self, indices: Tensor, advantage: Tensor) -> EagerBatchSource:
+        """The actor runs at once if the phase has an actor's term, and then the critic too if it has the value term."""
+        source = EagerBatchSource(self._networks, self.inputs.samples, indices, advantage, self._trains_trunk)
+        if (terms := self.inputs.phase.terms) & ACTOR_TERMS:
+            source.evaluate(critic="value" in terms)
+        return source
+
     def _batch(self, indices: Tensor, advantage: Tensor) -> Batch:
-        terms = self.inputs.phase.terms
-        source = _EagerBatchSource(self._networks, self.inputs.samples, indices, advantage, terms, self._trains_trunk)
-        return Batch(source, self._coefficients)
+        return Batch(self._source(indices, advantage), self._coefficients)
 
     def _accumulate(self, indices: Tensor, advantage: Tensor, share: float) -> dict[int, Tensor]:
         """Add the gradient of one micro-batch, which is this `share` of the minibatch. Returns its statistics by index.
 
         It is a method of its own so that the activations are freed on return.
         """
-        terms, batch = self.inputs.phase.terms, self._batch(indices, advantage)
+        batch = self._batch(indices, advantage)
         losses = self._variant.losses(batch, self._terms, self.given.phase_loss)
         loss = weighted_sum(losses, batch)
         if loss.requires_grad and self.trained:
             (loss if share == 1 else loss * share).backward(inputs=None if self._trains_all else self.trained)
+        return self._statistics(batch, losses, loss)
+
+    def _statistics(self, batch: Batch, losses: dict[str, Tensor], loss: Tensor) -> dict[int, Tensor]:
         stats = {index: losses[term].detach() for term, index in STAT_OF_TERM.items() if term in losses}
         stats[LOSS] = loss.detach()
-        if terms & ACTOR_TERMS:
+        if self.inputs.phase.terms & ACTOR_TERMS:
             with torch.no_grad():
                 log_ratio = batch.log_prob - batch.old_log_prob
                 stats[KL] = maths.approx_kl(log_ratio)
@@ -200,98 +217,3 @@ def logged_by_index(names: list[str], batch: Batch, losses: dict[str, Tensor]) -
     logged = batch._logged | {f"{term}_loss": losses[term].detach() for term in ADDED_TERMS if term in losses}
     names += [name for name in logged if name not in names[len(STATS) :]]
     return {names.index(name, len(STATS)): value for name, value in logged.items()}
-
-
-class _EagerBatchSource:
-    """The `BatchSource` that runs the policy's torch modules.
-
-    The actor runs at once if the phase has an actor's term.
-    """
-
-    _inner: Any = None  # the torch distribution in the latest of SB3's distributions
-
-    def __init__(
-        self,
-        networks: ActorCritic,
-        samples: FlatRollout,
-        indices: Tensor,
-        advantage: Tensor,
-        terms: frozenset[str],
-        trains_trunk: bool,
-    ) -> None:
-        self._networks = networks
-        self.samples = samples
-        self._indices = indices
-        self._trains_trunk = trains_trunk
-        self._stored: dict[str, Tree] = {"advantages": advantage}
-        self._actor: tuple[Tensor, Tensor] | None = None
-        self._values: Tensor | None = None
-        self._latents: dict[str, Tensor] = {}
-        if terms & ACTOR_TERMS:
-            self._evaluate(critic="value" in terms)
-
-    @cached_property
-    def _inputs(self) -> Inputs:
-        return self.samples.inputs(self.stored)
-
-    @cached_property
-    def _sequences(self) -> Sequences | None:
-        return self.samples.sequences(self._indices, self._networks.device)
-
-    def stored(self, name: str) -> Tree:
-        if name not in self._stored:
-            device = self._networks.device
-            gathered = tree_map(lambda leaf: leaf.index_select(0, self._indices).to(device), self.samples.fields[name])
-            discrete = name == "actions" and self._networks.discrete_actions
-            self._stored[name] = gathered.long().flatten() if discrete else gathered
-        return self._stored[name]
-
-    def actor(self) -> tuple[Tensor, Tensor]:
-        return self._actor or self._evaluate(critic=False)
-
-    def critic(self) -> Tensor:
-        networks = self._networks
-        if self._values is None and networks.custom_reason and "actions" not in self.samples.missing:
-            self._evaluate(critic=True)
-        if self._values is None:
-            with torch.enable_grad():
-                if networks.custom_reason:
-                    self._values = networks.values(self._inputs)
-                else:
-                    self._values = networks.heads.values(self.latent("critic")).flatten()
-        return self._values
-
-    def latent(self, of: str) -> Tensor:
-        if of not in self._latents:
-            detach_trunk = of == "critic" and not self._trains_trunk
-            with torch.enable_grad():
-                self._latents[of] = self._networks.latent(self._inputs, of, detach_trunk, self._sequences)
-        return self._latents[of]
-
-    def distribution(self, old: bool) -> Distribution:
-        networks = self._networks
-        if old:
-            with networks.old_weights.swapped_in():
-                return from_sb3(inner_of(networks.distribution(self._inputs, self._sequences)))
-        with torch.enable_grad():
-            if "actions" not in self.samples.missing:
-                self.actor()
-            if self._inner is None and networks.custom_reason:
-                self._inner = inner_of(networks.distribution(self._inputs, self._sequences))
-            elif self._inner is None:
-                unmasked = networks.heads.distribution(self.latent("actor"))
-                self._inner = inner_of(apply_masks(unmasked, self._inputs.action_masks))
-            return from_sb3(self._inner)
-
-    def policy(self) -> ActorCriticPolicy:
-        return self._networks.policy
-
-    def _evaluate(self, critic: bool) -> tuple[Tensor, Tensor]:
-        with torch.enable_grad():  # a variant may ask first under no_grad, and then again for its loss
-            log_prob, entropy, values = self._networks.evaluate(
-                self._inputs, self.stored("actions"), critic, self._latents, self._sequences
-            )
-        self._inner = self._networks.latest_distribution()
-        self._values = self._values if values is None else values
-        self._actor = log_prob, entropy
-        return self._actor

@@ -1,6 +1,5 @@
 """What the fast engines need to know about torch's optimizers."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,24 +7,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim import optimizer as optimizer_module
 
+from ppo_lab.engines.interface import PhaseInputs
 from ppo_lab.errors import UnsupportedError
-from ppo_lab.interfaces import PhaseInputs
-from ppo_lab.policy.inspection import patched_method
+from ppo_lab.users_code import is_library_class, patched_method
 
 _GLOBAL_HOOKS = [getattr(optimizer_module, f"_global_optimizer_{when}_hooks", {}) for when in ("pre", "post")]
 
 
-def is_plain(optimizer: Optimizer, kinds: Sequence[type]) -> bool:
-    """Whether an optimizer is exactly one of `kinds`, with no hook, patch or scheduler that needs its `step` called."""
-    if type(optimizer) not in kinds or patched_method(optimizer, ["step"]):
+def is_plain(optimizer: Optimizer) -> bool:
+    """Whether an optimizer is torch's or SB3's, with no hook, patch or scheduler that needs its `step` called."""
+    if not is_library_class(type(optimizer)) or patched_method(optimizer, ["step"]):
         return False
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
     return not hooked and not any(group.get("differentiable") for group in optimizer.param_groups)
-
-
-def runs_users_code(optimizer: Optimizer) -> bool:
-    """Whether its step may run anything but torch's own code."""
-    return not (type(optimizer).__module__.startswith("torch.optim.") and is_plain(optimizer, [type(optimizer)]))
 
 
 def ensure_adam_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) -> dict[str, Tensor]:

@@ -1,42 +1,33 @@
 """Picks the engine for each stage, and picks again when the policy or a setting changes."""
 
-from __future__ import annotations
-
 import logging
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor
 
-from ppo_lab.engines.change_detector import PolicyChangeDetector
-from ppo_lab.engines.critic_probe import depends_on_weights_alone, why_values_cannot_be_deferred
-from ppo_lab.engines.preference import preferred_engine
-from ppo_lab.engines.table import ENGINES, candidates
+from ppo_lab.capture.budget import RecaptureBudget
+from ppo_lab.capture.guard import Guard
+from ppo_lab.engines.critic_probe import why_values_cannot_be_deferred
+from ppo_lab.engines.interface import ActOutput, DeviceStep, Engine, EngineContext, PhaseInputs, UpdateStep
+from ppo_lab.engines.table import ENGINES, STAGES, candidates
 from ppo_lab.errors import NeedsRealData, UnsupportedError, UsageError, describe
-from ppo_lab.interfaces import STAGES, ActOutput, Engine, EngineContext, PhaseInputs, UpdateStep
 from ppo_lab.maths import GaeInputs
 from ppo_lab.policy.actor_critic import ActorCritic
 from ppo_lab.policy.recurrent import actor_critic_of
-from ppo_lab.settings.rules import max_steps
-from ppo_lab.settings.schema import check_own_settings
 from ppo_lab.utils.trees import Tree
 from ppo_lab.variant.combined import CombinedVariant
 
-if TYPE_CHECKING:
-    from ppo_lab.algorithm import PPO
-    from ppo_lab.rollout.device_step import DeviceRolloutStep
-
-TrialInputs = Callable[["PPO", ActorCritic], Sequence[PhaseInputs]]
 log = logging.getLogger("ppo_lab")
-# The count of recent choices fades with each rollout. It passes the limit if every second rollout brings one.
-_DECAY_PER_ROLLOUT, _MAX_RECENT_CHOICES = 0.9, 4.5
 
 
-class _Request(NamedTuple):
+@dataclass(frozen=True)
+class Request:
     """The model's attributes on which the choice depends."""
 
     policy: ActorCriticPolicy
@@ -48,16 +39,7 @@ class _Request(NamedTuple):
     n_envs: int
     max_steps: int
     rollout_bytes: int
-    has_tensor_envs: bool
-
-    @classmethod
-    def of(cls, model: PPO) -> _Request:
-        check_own_settings(model)
-        steps = max_steps(model.n_steps, model.max_mult)
-        buffer: Any = model.rollout_buffer
-        settings = (model.engine, bool(model.batch_values), model.micro_batch_size, model.precision)
-        sizes = model.n_envs, steps, buffer.stored_bytes(steps)
-        return cls(model.policy, *settings, bool(model.action_masks), *sizes, buffer.holds_tensors)
+    batch_size: int = field(compare=False)
 
 
 class EngineSelector:
@@ -72,17 +54,26 @@ class EngineSelector:
     reasons: dict[str, str]
     """Why a stage runs on a slower engine. Under "batch_values", why values cannot be computed after collection."""
 
-    def __init__(self, variant: CombinedVariant, trial_inputs: TrialInputs, device_note: str) -> None:
+    def __init__(
+        self,
+        variant: CombinedVariant,
+        read_policy: Callable[[], ActorCriticPolicy],
+        read_request: Callable[[], Request],
+        trial_inputs: Callable[[ActorCritic], Sequence[PhaseInputs]],
+        device_note: str,
+    ) -> None:
         """`trial_inputs` makes an update's inputs from made-up samples, for the engines to try."""
         self._variant = variant
+        self._read_policy, self._read_request = read_policy, read_request
         self._make_trial_inputs = trial_inputs
         self._device_note = device_note
-        self._detector: PolicyChangeDetector | None = None  # None until a choice has succeeded
+        self._policy: Guard | None = None  # None until a choice has succeeded
+        self._budget = RecaptureBudget()
+        self._has_run = False  # since the latest choice
         self._why_never_defer: str | None = None
-        self._may_be_changed = False
+        self._has_seen_users_callback = False
         self._real_observations: Tree = None
         self._announced: set[str] = set()
-        self._recent_choices = 0.0
 
     @property
     def names(self) -> dict[str, str]:
@@ -96,7 +87,8 @@ class EngineSelector:
 
     def networks_of(self, policy: ActorCriticPolicy) -> ActorCritic:
         """The engines' `ActorCritic`, or a new one if no engines have been chosen for this policy."""
-        return self.networks if self._detector and self.networks.policy is policy else actor_critic_of(policy)
+        is_chosen = self._policy is not None and self.networks.policy is policy
+        return self.networks if is_chosen else actor_critic_of(policy)
 
     def announce(self, say: Callable[[str], None] | None = None) -> None:
         """Say which engines run: once, and again for each new reason to use a slower one. By default it is logged."""
@@ -107,57 +99,50 @@ class EngineSelector:
             line = f"Engines on {self.networks.device}: {stages} ({why}{self._device_note})"
             (say or (log.warning if any(news) else log.info))(line)
 
-    def select(self, model: PPO) -> None:
+    def select(self) -> None:
         """Choose the engines, unless the policy and the settings are those of the last choice."""
-        if self._detector is None or _Request.of(model) != self._request or self._detector.changed():
-            self._choose(model)
+        if self._policy is None or self._read_request() != self._request or self._policy.changed():
+            self._choose()
 
-    def start_rollout(self, model: PPO, has_users_callback: bool) -> None:
-        self._recent_choices *= _DECAY_PER_ROLLOUT
-        self.select(model)
-        if has_users_callback and self.context.defers_values and not depends_on_weights_alone(self.networks):
-            # A copy of the weights undoes an edit in mid-rollout, but nothing undoes a change to another setting.
-            self._may_be_changed = True
-            self._choose(model)
+    def start_rollout(self, has_users_callback: bool) -> None:
+        self._budget.next_round()
+        self._has_seen_users_callback |= has_users_callback
+        self.select()
+        if has_users_callback and self.context.defers_values:  # it could change the critic in mid-rollout
+            self._choose()
         self.announce()
-        if self.networks.policy.training and self.context.defers_values and not self.networks.only_builtin_layers:
-            self.stop_deferring(model, "a callback collects with the policy in training mode")
+        self._has_run = True
         for engine in dict.fromkeys(self._by_stage.values()):
             engine.start_rollout()
 
-    def after_callback(self, model: PPO) -> bool:
-        """A quicker `select` for use after each step. Returns whether the policy had changed."""
-        unaffected = all(self._by_stage[stage].follows_policy for stage in ("act", "values"))
-        unaffected = unaffected and not self.context.defers_values
-        if model.policy is self._request.policy and self._detector and (unaffected or not self._detector.changed()):
-            return False
-        self._choose(model)
-        self.announce()
-        return True
+    def after_callback(self) -> None:
+        """A quicker `select`, for use after each step at which the user's callback has run."""
+        assert self._policy is not None
+        unaffected = self._by_stage["act"].follows_policy and self._by_stage["values"].follows_policy
+        if self._read_policy() is not self._request.policy or (not unaffected and self._policy.changed()):
+            self._choose()
+            self.announce()
+            self._has_run = True
 
-    def start_update(self, model: PPO, observe: Callable[[], Tree]) -> None:
+    def start_update(self, observe: Callable[[], Tree]) -> None:
         """`observe` returns a few of the rollout's observations.
 
         The first time, a user's networks are tried again on those. Made-up observations may have made them fail, or
         may have missed a branch that real ones take.
         """
-        self.select(model)
+        self.select()
         networks = self.networks
         if networks.needs_real_observations:
             self._real_observations = observe()
-            self._choose(model)
+            self._choose()
         elif self._real_observations is None and self.context.defers_values and not networks.only_builtin_layers:
             self._real_observations = observe()
             probed = actor_critic_of(networks.policy, networks.bf16, self.context.automatic, self._real_observations)
             if (reason := why_values_cannot_be_deferred(probed)) is not None:
-                self.stop_deferring(model, reason)
+                self._why_never_defer = reason
+                self._choose()
         self.announce()
-
-    def stop_deferring(self, model: PPO, reason: str) -> None:
-        """Compute values while acting, as SB3 does, for the rest of this model's life."""
-        self._why_never_defer = reason
-        self._choose(model)
-        self.announce()
+        self._has_run = True
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -175,13 +160,13 @@ class EngineSelector:
         self.announce()
         return self.act(observations)
 
-    def check_rollout_step(self, device_step: DeviceRolloutStep) -> None:
+    def check_rollout_step(self, device_step: DeviceStep) -> None:
         try:
             self._by_stage["act"].check_rollout_step(device_step)
         except UnsupportedError as reason:
             self._refuse("act", reason)
 
-    def rollout_step(self, device_step: DeviceRolloutStep) -> None:
+    def rollout_step(self, device_step: DeviceStep) -> None:
         self._call("act", lambda engine: engine.rollout_step(device_step))
 
     def values(self, observations: Tree) -> Tensor:
@@ -201,10 +186,11 @@ class EngineSelector:
         self.announce()
         return self._call(stage, call)
 
-    def _choose(self, model: PPO) -> None:
-        self._detector, self.reasons = None, {}
-        self._recent_choices += 1
-        request = self._request = _Request.of(model)
+    def _choose(self) -> None:
+        if self._has_run:  # so there may be graphs, which are lost
+            self._budget.spend()
+        self._policy, self.reasons, self._has_run = None, {}, False
+        request = self._request = self._read_request()
         automatic = request.engine == "auto"
         bf16 = request.precision == "bf16"
         networks = actor_critic_of(request.policy, bf16, automatic, self._real_observations, request.action_masks)
@@ -216,7 +202,7 @@ class EngineSelector:
             self._variant,
             automatic,
             request.n_envs,
-            model.batch_size,
+            request.batch_size,
             request.max_steps,
             request.rollout_bytes,
             request.micro_batch_size,
@@ -224,26 +210,20 @@ class EngineSelector:
             defers_values=defers,
             # Later, a shared trunk or an LSTM would run a second time.
             values_with_acting=not defers or bool(networks.lstm_state_shape) or networks.shares_weights,
-            has_tensor_envs=request.has_tensor_envs,
-            keeps_changing=self._recent_choices > _MAX_RECENT_CHOICES,
+            budget=self._budget,
         )
         self._trial_inputs: Sequence[PhaseInputs] = []
         with suppress(NeedsRealData):
-            self._trial_inputs = self._make_trial_inputs(model, networks)
-        preferred = {stage: preferred_engine(stage, self.context, self._trial_inputs) for stage in STAGES}
-        self._candidates = {
-            stage: candidates(request.engine, networks.device.type, preferred[stage]) for stage in STAGES
-        }
+            self._trial_inputs = self._make_trial_inputs(networks)
+        self._candidates = {stage: candidates(request.engine, networks.device.type, stage) for stage in STAGES}
         self._engines: dict[str, Engine] = {}
         self._by_stage: dict[str, Engine] = {}
         for stage in STAGES:
             self._try_first_candidate(stage)
-        self._detector = PolicyChangeDetector(request.policy)
-        for engine in self._engines.values():  # another thread may have moved a storage before the detector was made
-            engine.start_rollout()
+        self._policy = networks.guard()
 
     def _can_defer_values(self, networks: ActorCritic) -> bool:
-        if networks.custom_reason or (self._may_be_changed and not depends_on_weights_alone(networks)):
+        if networks.custom_reason or self._has_seen_users_callback:
             return False
         try:
             obstacle = self._why_never_defer or why_values_cannot_be_deferred(networks)
@@ -278,8 +258,7 @@ class EngineSelector:
         for affected in (stage, "values") if stage == "act" and self.context.values_with_acting else (stage,):
             if self._candidates[affected][0] == name:
                 del self._candidates[affected][0]
-                if not ENGINES[name].is_special:
-                    self.reasons[affected] = str(reason)
+                self.reasons[affected] = str(reason)
                 self._try_first_candidate(affected)
 
     def _reason_text(self) -> str:

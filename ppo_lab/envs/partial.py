@@ -23,7 +23,7 @@ from ppo_lab.envs.tensor.vec_env import TensorVecEnv
 from ppo_lab.envs.vector import GymnasiumVecEnv
 from ppo_lab.envs.wrappers import frame_stacks
 from ppo_lab.errors import UsageError
-from ppo_lab.policy.inspection import patched_method
+from ppo_lab.users_code import patched_method
 from ppo_lab.utils.trees import take, tree_map
 
 Outcome = tuple[Any, np.ndarray, np.ndarray, Any]

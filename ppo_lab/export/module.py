@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -13,14 +13,12 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor, nn
 
-from ppo_lab.engines.graphs.lstm import CapturableLstm
+from ppo_lab.algorithm import PPO, parts_of
+from ppo_lab.engines.captured.lstm_runners import CapturableLstm
 from ppo_lab.envs.normalization import observation_moments
 from ppo_lab.policy.action_parts import first_choices, is_hybrid
 from ppo_lab.policy.building import is_recurrent
 from ppo_lab.policy.masking import call_with_masks
-
-if TYPE_CHECKING:
-    from ppo_lab.algorithm import PPO
 
 Parts = dict[Any, spaces.Space[Any]]
 """The parts of an observation space by key. A plain space has the key None."""
@@ -39,7 +37,7 @@ class ExportedPolicy(nn.Module):
         super().__init__()
         self.policy: Any = model.policy
         # The variant's heads use its own layers, which must be registered to be saved.
-        self.variant = nn.ModuleList(model._lab_trainer.variant.owned.modules())
+        self.variant = nn.ModuleList(parts_of(model).variant.owned.modules())
         self.keys, taken = list(raw), parts_by_key(model.policy.observation_space)
         self.parts = nn.ModuleList(_Observation(raw[key], taken[key], normalizer, key) for key in raw)
         self.actions = _Action(model)

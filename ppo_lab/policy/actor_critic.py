@@ -14,22 +14,25 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_obs_shape, is_image_space, preprocess_obs
 from torch import Tensor, nn
 
+from ppo_lab.capture.guard import Guard
+from ppo_lab.capture.search import Scope
+from ppo_lab.capture.trial import Trial
 from ppo_lab.errors import NeedsRealData, UsageError
+from ppo_lab.hooks import methods_in
 from ppo_lab.policy import inspection
 from ppo_lab.policy.action_parts import choices_of
 from ppo_lab.policy.distributions import inner_of
 from ppo_lab.policy.heads import Heads
 from ppo_lab.policy.hybrid import env_action_space
 from ppo_lab.policy.masking import apply_masks, call_with_masks
+from ppo_lab.policy.old_weights import WeightsCopy
 from ppo_lab.policy.sequences import LstmRunner, Sequences
-from ppo_lab.utils.snapshots import Snapshot, WeightsCopy
+from ppo_lab.users_code import is_library_class
 from ppo_lab.utils.trees import Inputs, Tree, leaves, length, space_tree, tree_map
 
 # Batched values are computed in chunks whose widest layer has about this many numbers: 16 MiB of floats.
 _CHUNK_NUMBERS = 2**22
 _MAX_CHUNK_SIZE = 8192
-# The key of the LSTMs' next states in what `act` returns.
-NEXT_STATES = "next_lstm_states"
 
 
 class ActorCritic:
@@ -65,14 +68,13 @@ class ActorCritic:
         """Why it cannot be captured in a graph either. Usually None."""
         self.modules = list(policy.modules())
         self.heads = Heads.of(policy)
-        self.only_builtin_layers = inspection.are_builtin(self.modules) and not self.heads.owners
+        are_builtin = all(map(is_library_class, map(type, self.modules)))
+        self.only_builtin_layers = are_builtin and not self.heads.owners
         """Whether every module is from torch or SB3, and no head is a variant's, so that no user's code runs in it."""
         self.runs_users_code = bool(self.custom_reason) or not self.only_builtin_layers
         self.discrete_actions = isinstance(policy.action_space, spaces.Discrete)
         # A user's extractor may call `view` on a convolution's output, which fails in the channels-last layout.
-        self._channels_last = (
-            channels_last and inspection.are_builtin(self.modules) and any(type(m) is nn.Conv2d for m in self.modules)
-        )
+        self._channels_last = channels_last and are_builtin and any(type(m) is nn.Conv2d for m in self.modules)
 
     @cached_property
     def _scales_bytes(self) -> bool:
@@ -190,10 +192,21 @@ class ActorCritic:
             return WeightsCopy(self.policy)
         return WeightsCopy(nn.ModuleList([self.policy, *self.heads.modules]), [owner])
 
-    @property
-    def code_owners(self) -> tuple[object, ...]:
-        """The objects whose code and attributes a forward pass may use."""
-        return self.policy, *self.heads.owners.values(), *self.heads.modules
+    def scope(self, *others: object, methods: Sequence[str] = ()) -> Scope:
+        """The scope of a function that runs the networks, and these methods of other objects."""
+        owners = self.policy, *self.heads.owners.values(), *self.heads.modules, *others
+        names = (*methods_in("networks"), *methods) if self.runs_users_code or methods else ()
+        return Scope(owners, names, inspection.SCRATCH)
+
+    def trial(self) -> Trial:
+        """A context in which the networks can run, and their mode be set, without leaving a trace."""
+        scope = self.scope(methods=methods_in("between") if self.runs_users_code else ())
+        return Trial(scope, self.device, self.heads.state(), own_draws=True)
+
+    def guard(self) -> Guard:
+        """Guards the policy's layers, settings, hooks and methods, and the addresses of its tensors."""
+        scratch = inspection.SCRATCH | {nn.Module: ("training",)}
+        return Guard.of_attributes(Scope([self.policy], scratch=scratch), in_layers=False)
 
     def critic(self) -> nn.Module:
         """The policy's modules on which the values depend."""
@@ -253,7 +266,7 @@ class ActorCritic:
             return set(actor.parameters()), set(self.critic().parameters())
         trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         self.needs_real_observations = self.observed is None  # the policy may take other branches on real ones
-        with Snapshot(self.code_owners, self.device, self.heads.state()), torch.enable_grad():
+        with self.trial(), torch.enable_grad():
             policy.set_training_mode(False)
             n = 2 if self.observed is None else length(self.observed)
             inputs = self.example_inputs(n)

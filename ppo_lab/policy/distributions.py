@@ -23,7 +23,7 @@ class Categorical(td.Categorical):
         """The draw that `torch.multinomial` makes: the argmax of p / q, with exponential noise q."""
         if sample_shape:
             return super().sample(torch.Size(sample_shape))
-        probs = self.probs.detach()
+        probs = self.logits.detach().exp()  # a softmax would only scale them all alike
         return (probs / probs.new_empty(probs.shape).exponential_()).argmax(-1)
 
 

@@ -10,10 +10,10 @@ from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3.common.distributions import Distribution
 from torch import Tensor, nn
 
-from ppo_lab.policy.actor_critic import NEXT_STATES, ActorCritic
+from ppo_lab.policy.actor_critic import ActorCritic
 from ppo_lab.policy.masking import apply_masks, call_with_masks
 from ppo_lab.policy.sequences import LstmRunner, Sequences, from_rnn_states, state_shape, to_rnn_states
-from ppo_lab.utils.trees import Inputs, Tree, tree_map
+from ppo_lab.utils.trees import NEXT_STATES, Inputs, Tree, tree_map
 
 
 def actor_critic_of(policy: Any, *args: Any, **kwargs: Any) -> ActorCritic:

@@ -1,16 +1,13 @@
 """Evaluation: plays whole episodes with a policy, without learning from them."""
 
-from __future__ import annotations
-
 import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
@@ -22,13 +19,12 @@ from ppo_lab.envs.wrappers import end_games
 from ppo_lab.errors import UsageError, describe
 from ppo_lab.policy.action_parts import by_part
 from ppo_lab.policy.building import is_recurrent
-from ppo_lab.rollout.finite import looks_finite, naming_bad_observation, require_finite
 from ppo_lab.runs.episodes import reports_episodes
 from ppo_lab.runs.folder import RunFolder
+from ppo_lab.runs.model import WholeModel
+from ppo_lab.training.rollout.finite import looks_finite, naming_bad_observation, require_finite
+from ppo_lab.training.trainer import Trainer
 from ppo_lab.utils.snapshots import RngState
-
-if TYPE_CHECKING:
-    from ppo_lab.algorithm import PPO
 
 # An episode that never ends is cut here. Atari's own limit is 27,000.
 MAX_STEPS = 30_000
@@ -59,10 +55,11 @@ def seed_for(run_seed: int | None, episodes: int) -> int:
 
 
 def play(
-    model: PPO,
+    model: WholeModel,
     env: VecEnv,
     count: int,
     seed: int,
+    may_repair: bool,
     sample: bool = False,
     before: Callable[[Any, np.ndarray], None] | None = None,
     after: Callable[[Step], None] | None = None,
@@ -70,7 +67,8 @@ def play(
     """Play `count` episodes, and leave the random generators as they were.
 
     Episode i starts from `seed + i`, and each is played to its end, so short episodes are not favoured. `before` is
-    called with the observations and the episode numbers before each step, and `after` with its outcome.
+    called with the observations and the episode numbers before each step, and `after` with its outcome. Unless
+    the policy `may_repair` an observation that is not finite, such a one is an error.
     """
     generators, training = RngState(model.device), model.policy.training
     set_random_seed(seed)
@@ -83,7 +81,7 @@ def play(
             observations: Any = env.reset()
             playing, totals = np.arange(first, first + env.num_envs), np.zeros(env.num_envs)
             playing[playing >= count] = -1
-            player = _Player(model, env, sample)
+            player = _Player(model, env, sample, may_repair)
             for length in range(1, MAX_STEPS + 1):
                 if sample and model.use_sde and (length - 1) % _noise_period(model) == 0:
                     model.policy.reset_noise(env.num_envs)
@@ -160,15 +158,15 @@ def normalized_as(source: VecNormalize | None, env: VecEnv) -> Iterator[None]:
 class _Player:
     """Chooses the actions in environments that have just been reset, with their masks and the LSTM's state."""
 
-    def __init__(self, model: PPO, env: VecEnv, sample: bool) -> None:
-        self._model, self._sample = model, sample
+    def __init__(self, model: WholeModel, env: VecEnv, sample: bool, may_repair: bool) -> None:
+        self._model, self._sample, self._may_repair = model, sample, may_repair
         self._masks = MaskReader(env) if model.action_masks else None
         self._state: Any = None
         self._episode_starts = np.ones(env.num_envs, bool)
 
     def actions(self, observations: Any, step: int) -> np.ndarray:
         model, what = self._model, "observation, in an evaluation,"
-        if not looks_finite(observations) and not model._lab_trainer.guard.may_repair_observations(model):
+        if not looks_finite(observations) and not self._may_repair:
             require_finite(what, observations, step)
         keywords: dict[str, Any] = {"deterministic": not self._sample}  # a subclass's `predict` need not take more
         if is_recurrent(type(model.policy)):
@@ -187,14 +185,14 @@ class _Player:
             self._masks.note_step(infos, dones)
 
 
-def _noise_period(model: BaseAlgorithm) -> int:
-    return model.sde_sample_freq if model.sde_sample_freq > 0 else getattr(model, "n_steps", MAX_STEPS)
+def _noise_period(model: WholeModel) -> int:
+    return model.sde_sample_freq if model.sde_sample_freq > 0 else model.n_steps
 
 
 log = logging.getLogger("ppo_lab")
 
 
-def why_no_evaluation(model: PPO, eval_env: GymEnv | None, in_mid_run: bool) -> str | None:
+def why_no_evaluation(model: WholeModel, eval_env: GymEnv | None, in_mid_run: bool) -> str | None:
     """The reason why there is no environment to evaluate this model in, or None."""
     assert model.env is not None
     env_config = env_config_of(model.env)
@@ -205,13 +203,16 @@ def why_no_evaluation(model: PPO, eval_env: GymEnv | None, in_mid_run: bool) -> 
     return None
 
 
-def evaluate(model: PPO, folder: RunFolder, episodes: int, eval_env: GymEnv | None, keep_best: bool) -> dict[str, Any]:
+def evaluate(
+    model: WholeModel, trainer: Trainer, folder: RunFolder, episodes: int, eval_env: GymEnv | None, keep_best: bool
+) -> dict[str, Any]:
     """Evaluate the model and log the result. With `keep_best`, save the model if it is the run's best so far."""
     assert model.env is not None
     seed, rng_state = seed_for(model.seed, episodes), RngState(model.device)
     source = env_like(model.env, episodes) if eval_env is None else nullcontext(model._wrap_env(eval_env))
     with folder.episodes.paused(), source as env, normalized_as(model.get_vec_normalize_env(), env):
-        result = summary(play(model, env, episodes, seed), seed) | {"timesteps": int(model.num_timesteps)}
+        played = play(model, env, episodes, seed, trainer.divergence.may_repair_observations(model))
+        result = summary(played, seed) | {"timesteps": int(model.num_timesteps)}
         if env.unwrapped is model.env.unwrapped:  # training's episodes were interrupted, so `learn` must reset them
             model._last_obs = None
     rng_state.restore()  # making an environment may have drawn random numbers
@@ -226,13 +227,13 @@ def evaluate(model: PPO, folder: RunFolder, episodes: int, eval_env: GymEnv | No
 
 
 def final_evaluation(
-    model: PPO, folder: RunFolder, episodes: int, eval_env: GymEnv | None, keep_best: bool
+    model: WholeModel, trainer: Trainer, folder: RunFolder, episodes: int, eval_env: GymEnv | None, keep_best: bool
 ) -> dict[str, Any]:
     """`evaluate` at the end of a run. If that cannot be done, the result says why, and the run still counts."""
     if (reason := why_no_evaluation(model, eval_env, False) if episodes else "eval_episodes is 0") is not None:
         return {"skipped": reason}
     try:
-        result = evaluate(model, folder, episodes, eval_env, keep_best)
+        result = evaluate(model, trainer, folder, episodes, eval_env, keep_best)
     except Exception as error:
         log.warning("The final evaluation failed: %s", describe(error))
         return {"skipped": f"it failed with {describe(error)}"}
@@ -240,7 +241,7 @@ def final_evaluation(
     return result
 
 
-def require_same_spaces(model: PPO, env: VecEnv) -> None:
+def require_same_spaces(model: WholeModel, env: VecEnv) -> None:
     if (shape := model._wrap_env(env).observation_space.shape) != model.observation_space.shape:
         raise UsageError(f"The policy observes shape {model.observation_space.shape}, and this environment {shape}.")
     if env.action_space != model.action_space:

@@ -13,7 +13,6 @@ from typing import Any
 
 import psutil
 from filelock import FileLock, Timeout
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -24,6 +23,7 @@ from ppo_lab.runs.episodes import EpisodeLog
 from ppo_lab.runs.events import EventWriter
 from ppo_lab.runs.files import atomic_write
 from ppo_lab.runs.logs import EVENT_FILES
+from ppo_lab.runs.model import WholeModel
 from ppo_lab.runs.sources import sources_of
 from ppo_lab.variant.loading import VariantSource
 
@@ -177,7 +177,7 @@ class RunFolder:
         self.config |= {"seconds": position["seconds"], "timesteps": timesteps}
         self._purge_step = timesteps + 1  # tells a running TensorBoard to drop those steps too
 
-    def save_model(self, model: BaseAlgorithm, prefix: str = "") -> None:
+    def save_model(self, model: WholeModel, prefix: str = "") -> None:
         """Write model.zip, and vecnormalize.pkl if the model has a normaliser."""
 
         def into(folder: Path) -> None:

@@ -18,6 +18,7 @@ from stable_baselines3.common.save_util import data_to_json, json_to_data
 
 from ppo_lab.errors import UsageError, describe
 from ppo_lab.runs.files import atomic_write, require_format
+from ppo_lab.runs.old_pickles import under_old_names
 
 FORMAT = 1
 _SETTINGS, _OPTIONS, _STATE = "lab/settings.json", "lab/options.json", "lab/state.pt"
@@ -74,7 +75,8 @@ def read_extras(place: PathOrFile, custom_objects: dict[str, Any] | None = None)
             return ModelExtras()
         settings = json.loads(members.read(_SETTINGS))
         require_format(settings.pop("format", None), FORMAT, f"The model {place}")
-        options = json_to_data(members.read(_OPTIONS).decode(), custom_objects)
+        with under_old_names():
+            options = json_to_data(members.read(_OPTIONS).decode(), custom_objects)
         return ModelExtras(settings, options, _load_tensors(io.BytesIO(members.read(_STATE))))
 
 

@@ -1,7 +1,5 @@
 """Decides when a run's folder is written: at the start, after each iteration, at the end and after an error."""
 
-from __future__ import annotations
-
 import inspect
 import logging
 import math
@@ -12,15 +10,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stable_baselines3.common.type_aliases import GymEnv
 
-import ppo_lab
 from ppo_lab.distributed import ranks
 from ppo_lab.envs.config import as_text, describe_env, env_config_of
 from ppo_lab.errors import Diverged, TrainingError, UsageError, describe
-from ppo_lab.guard import DivergenceGuard
 from ppo_lab.policy.building import name_of
 from ppo_lab.runs.checkpoints import write_checkpoint
 from ppo_lab.runs.config import Folder, FolderTaken, read_config
@@ -28,13 +24,10 @@ from ppo_lab.runs.describe import schedule_to_json, to_json
 from ppo_lab.runs.diagnosis import diagnose
 from ppo_lab.runs.evaluation import evaluate, final_evaluation, why_no_evaluation
 from ppo_lab.runs.folder import RunFolder
+from ppo_lab.runs.model import WholeModel
 from ppo_lab.runs.train_state import TrainState, capture_state, restore_state, storable
 from ppo_lab.settings.schema import LAB, SB3, SCHEDULES, check_settings
-from ppo_lab.update.optimizers import PhaseOptimizers
-from ppo_lab.variant.combined import CombinedVariant
-
-if TYPE_CHECKING:
-    from ppo_lab.algorithm import PPO
+from ppo_lab.training.trainer import Trainer
 
 # The settings that SB3 keeps in an attribute of another name.
 _ATTRIBUTES = {"policy": "policy_class", "stats_window_size": "_stats_window_size"}
@@ -61,7 +54,7 @@ class RunOptions:
     def wants_checkpoints(self) -> bool:
         return self.checkpoint_seconds is not None or self.checkpoint_steps is not None
 
-    def check_for(self, model: PPO, run_dir: Folder | None, eval_env: GymEnv | None) -> None:
+    def check_for(self, model: WholeModel, run_dir: Folder | None, eval_env: GymEnv | None) -> None:
         """Raise if these options cannot work with the other arguments of `learn`."""
         if run_dir is None and (self.eval_every or self.checkpoint_steps or eval_env is not None):
             raise UsageError("Checkpoints and evaluations go into a run folder. Pass run_dir too.")
@@ -75,23 +68,23 @@ class RunRecorder:
     def __init__(
         self,
         folder: RunFolder,
-        variant: CombinedVariant,
-        optimizers: PhaseOptimizers,
-        guard: DivergenceGuard,
-        engine_notes: Callable[[PPO], Mapping[str, Any]],
+        trainer: Trainer,
+        save: Callable[[Any, Any], None],
+        engine_notes: Callable[[], Mapping[str, Any]],
         command: Mapping[str, Any],
     ) -> None:
+        """`save` writes a model to an open file, which a subclass's own method may not accept."""
         self.folder = folder
-        self.is_recording = False
-        self._variant = variant
-        self._optimizers = optimizers
-        self._guard = guard
+        self._trainer, self._variant, self._optimizers = trainer, trainer.variant, trainer.optimizers
+        self._save = save
         self._engine_notes = engine_notes
         self._command = command
         self._state: TrainState = {}  # at the end of the last whole iteration
 
     @contextmanager
-    def recording(self, model: PPO, options: RunOptions, eval_env: GymEnv | None, callback: Any) -> Iterator[None]:
+    def recording(
+        self, model: WholeModel, options: RunOptions, eval_env: GymEnv | None, callback: Any
+    ) -> Iterator[None]:
         """The context in which `learn` trains. However it is left, the last whole iteration is saved."""
         assert model.env is not None
         folder, self._options, self._eval_env = self.folder, options, eval_env
@@ -115,16 +108,14 @@ class RunRecorder:
                 self._capture_state(model)
                 self._checkpoint(model)
                 try:
-                    self.is_recording = True
-                    yield
-                    self.is_recording = False
+                    with self._trainer.collection.logging_to(folder.episodes):
+                        yield
                     self._finish(model)
                 except BaseException as error:
-                    self.is_recording = False
                     self._save_after_error(model, error)
                     raise
 
-    def end_iteration(self, model: PPO, logged: bool) -> None:
+    def end_iteration(self, model: WholeModel, logged: bool) -> None:
         """Write the update's statistics if this iteration is `logged`. Evaluate and checkpoint when they are due."""
         options, before, now = self._options, self._state["timesteps"], model.num_timesteps
 
@@ -133,18 +124,18 @@ class RunRecorder:
 
         self.folder.after_update(now, logged)
         if is_due(options.eval_every) and now < model._total_timesteps:
-            evaluate(model, self.folder, options.eval_episodes, self._eval_env, keep_best=True)
+            evaluate(model, self._trainer, self.folder, options.eval_episodes, self._eval_env, keep_best=True)
         self._capture_state(model)
         seconds = options.checkpoint_seconds
         if is_due(options.checkpoint_steps) or (seconds is not None and time.monotonic() - self._saved_at >= seconds):
             self._checkpoint(model)
 
-    def restore(self, model: PPO, state: TrainState) -> None:
+    def restore(self, model: WholeModel, state: TrainState) -> None:
         """Put a freshly loaded model into a checkpoint's state. The folder is not changed yet."""
-        restore_state(model, self._variant, self._optimizers, state)
+        restore_state(model, self._trainer, state)
         self._state, self._env = state, weakref.ref(model.env)
 
-    def rewind(self, model: PPO) -> None:
+    def rewind(self, model: WholeModel) -> None:
         """After `restore`, cut the folder's logs back to that checkpoint, and mark the run as running."""
         self.folder.keep_later_model(model.num_timesteps)
         self.folder.rewind(self._state["logs"], model.num_timesteps)
@@ -152,7 +143,7 @@ class RunRecorder:
         self.folder.config["settings"] |= self._variant_settings()
         self.folder.update_config(status="running")
 
-    def _begin(self, model: PPO, callback: Any) -> None:
+    def _begin(self, model: WholeModel, callback: Any) -> None:
         if model.num_timesteps == 0:
             self._optimizers.gradient_steps = 0
         command = dict(self._command)
@@ -160,42 +151,42 @@ class RunRecorder:
         notes = {"class": to_json(type(model)), "directory": os.getcwd(), "command": command}
         self.folder.begin(settings, self._variant.sources, notes)
 
-    def _capture_state(self, model: PPO) -> None:
+    def _capture_state(self, model: WholeModel) -> None:
         """Keep the state between two iterations, so that an error in the next one can still write a checkpoint."""
-        self._guard.forget_update_unless_at(model.num_timesteps)
-        state = capture_state(model, self._variant, self._optimizers) if self._options.wants_checkpoints else {}
+        self._trainer.divergence.forget_update_unless_at(model.num_timesteps)
+        state = capture_state(model, self._trainer) if self._options.wants_checkpoints else {}
         self._state = state | {"timesteps": model.num_timesteps, "logs": self.folder.log_position()}
 
-    def _checkpoint(self, model: PPO, **notes: Any) -> None:
+    def _checkpoint(self, model: WholeModel, **notes: Any) -> None:
         """Write a checkpoint if the run keeps any, and bring config.json up to date."""
         assert model.env is not None
         self.folder.flush()
         if self._options.wants_checkpoints:
-            save = partial(ppo_lab.algorithm.PPO.save, model)  # a subclass's `save` may not accept a file object
+            save = partial(self._save, model)
             self.folder.write(lambda path: write_checkpoint(path, save, storable(self._state)))
         notes |= {"timesteps": int(model.num_timesteps), "gradient_steps": self._optimizers.gradient_steps}
         notes |= {"seconds": round(self.folder.episodes.seconds, 3), "environment": as_text(env_config_of(model.env))}
-        self.folder.update_config(**self._engine_notes(model), **notes)
+        self.folder.update_config(**self._engine_notes(), **notes)
         self._saved_at: float = time.monotonic()
 
-    def _finish(self, model: PPO) -> None:
+    def _finish(self, model: WholeModel) -> None:
         """The status is written last, so that a run counts as ended only once all of it is on disk."""
         self._checkpoint(model)
         self.folder.save_model(model)
         options, done = self._options, self._state["timesteps"] >= model._total_timesteps
         keep_best = options.eval_every is not None
-        result = final_evaluation(model, self.folder, options.eval_episodes, self._eval_env, keep_best)
+        result = final_evaluation(model, self._trainer, self.folder, options.eval_episodes, self._eval_env, keep_best)
         self.folder.flush()
         if diagnosis := diagnose(self.folder.path, model.num_timesteps, self._optimizers.updates):
             log.warning(diagnosis)
         self.folder.update_config(status="finished" if done else "stopped", evaluation=result, diagnosis=diagnosis)
 
-    def _save_after_error(self, model: PPO, error: BaseException) -> None:
+    def _save_after_error(self, model: WholeModel, error: BaseException) -> None:
         """Save the last whole iteration. A failure here is only logged, since the user must see `error` itself."""
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         cause = str(error) if isinstance(error, TrainingError) else describe(error)
         notes = {"status": "diverged" if isinstance(error, Diverged) else status, "error": cause}
-        self._guard.undo_update_after(model, self._state["timesteps"])
+        self._trainer.divergence.undo_update_after(model, self._state["timesteps"])
         try:
             self._checkpoint(model, **notes)
         except Exception as second:
@@ -213,7 +204,7 @@ class RunRecorder:
         shown = {name: schedule_to_json(value) if name.endswith("learning_rate") else value for name, value in options}
         return {"variant": self._variant.name, "variant_kwargs": to_json(shown)}
 
-    def _resolved_settings(self, model: PPO, callback: Any) -> dict[str, Any]:
+    def _resolved_settings(self, model: WholeModel, callback: Any) -> dict[str, Any]:
         """Every setting of the model and its environment, as JSON."""
         assert model.env is not None
         values = {each.name: getattr(model, _ATTRIBUTES.get(each.name, each.name)) for each in (*SB3, *LAB)}

@@ -1,21 +1,18 @@
 """Resumes a run from its last checkpoint, after checking that the variant and the environment are the run's."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import torch
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
-from ppo_lab.data_parallel import seed_environments
 from ppo_lab.distributed import ranks
 from ppo_lab.envs.config import describe_env, make_from_config, saved_env_config, with_servers
 from ppo_lab.errors import MissingNormalizer, UsageError, explained
@@ -23,20 +20,18 @@ from ppo_lab.runs.checkpoints import latest_valid_checkpoint, read_checkpoint
 from ppo_lab.runs.config import Folder, read_config
 from ppo_lab.runs.describe import to_json
 from ppo_lab.runs.folder import RunFolder
+from ppo_lab.runs.model import WholeModel
 from ppo_lab.runs.recorder import RunOptions, RunRecorder, whole_steps
 from ppo_lab.runs.sources import sources_of, stored_sources
 from ppo_lab.settings.schema import check_settings
+from ppo_lab.training.data_parallel import seed_environments
 from ppo_lab.variant.loading import VariantSpec, find_variants, variant_files
-
-if TYPE_CHECKING:
-    from ppo_lab.algorithm import PPO
-
-Model = TypeVar("Model", bound="PPO")
 
 
 @contextmanager
 def reopen(
-    kind: type[Model],
+    kind: Any,
+    record_into: Callable[[Any, RunFolder], RunRecorder],
     run_dir: Folder,
     env: GymEnv | None,
     total: int | None,
@@ -44,10 +39,11 @@ def reopen(
     allow_changed: bool,
     device: torch.device | str | None,
     remote: Mapping[str, Any] | None = None,
-) -> Iterator[tuple[Model, RunRecorder]]:
+) -> Iterator[tuple[Any, RunRecorder]]:
     """Yield the model as it was at the checkpoint, and its recorder. The folder is locked, and not changed yet.
 
-    The arguments are those of `PPO.resume`. `remote` holds new keywords for `RemoteVecEnv`, if the servers have moved.
+    `kind` is the model's class, and `record_into` makes a loaded model ready and gives it a recorder. `remote` holds
+    new keywords for `RemoteVecEnv`, if the servers have moved. The other arguments are those of `PPO.resume`.
     """
     read_config(run_dir)  # taking the lock would create a folder that does not exist
     folder, group = RunFolder(run_dir), ranks()
@@ -67,14 +63,13 @@ def reopen(
                 env = on_failure.enter_context(closing(make_from_config(env_config)))
             with warnings.catch_warnings(action="ignore", category=MissingNormalizer):  # the checkpoint restores it
                 model = kind.load(path, env, device or _device_for(config["settings"].get("device")), variant=variant)
-            described = to_json(describe_env(model.env))  # type: ignore[arg-type]
+            described = to_json(describe_env(model.env))
             _require_same_env(config["settings"], described)
             if "remote" in described:
                 config["settings"]["remote"] = described["remote"]
-            model._lab_trainer.check_ready(model)
+            recorder = record_into(model, folder)
             if (env_seed := config["settings"].get("env_seed")) is not None:  # for a run that is still at step 0
                 seed_environments(model, env_seed)
-            recorder = model._lab_trainer.record_into(folder)
             recorder.restore(model, state)
             RunOptions(**config["recording"])  # raises for a damaged config, while the error can still be explained
             on_failure.pop_all()
@@ -82,7 +77,7 @@ def reopen(
 
 
 def continue_training(
-    model: PPO, recorder: RunRecorder, callback: MaybeCallback, eval_env: GymEnv | None = None
+    model: WholeModel, recorder: RunRecorder, callback: MaybeCallback, eval_env: GymEnv | None = None
 ) -> None:
     """Train a model from `reopen` up to the run's total number of steps."""
     config = recorder.folder.config

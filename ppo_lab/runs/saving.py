@@ -1,13 +1,11 @@
 """Decides what goes into a model file, and how it is loaded back. `model_file.py` has the file's layout."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from stable_baselines3.common.save_util import load_from_zip_file
@@ -18,15 +16,14 @@ from ppo_lab.errors import MissingNormalizer, UsageError, describe
 from ppo_lab.policy.action_parts import is_hybrid
 from ppo_lab.policy.building import is_maskable, is_recurrent, with_defaults
 from ppo_lab.runs.config import read_config
+from ppo_lab.runs.model import WholeModel
 from ppo_lab.runs.model_file import NEEDS_PPO_LAB, NEEDS_VARIANT, ModelExtras, PathOrFile, read_extras, write_model
 from ppo_lab.settings.schema import OWN_SETTINGS
+from ppo_lab.training.trainer import Trainer
 from ppo_lab.variant.combined import CombinedVariant
 from ppo_lab.variant.loading import find_variants
 from ppo_lab.variant.options import options_of
 from ppo_lab.variant.variant import Variant
-
-if TYPE_CHECKING:
-    from ppo_lab.algorithm import PPO
 
 _EXPORT = "To run it elsewhere, use ppo-lab export."
 _PLAIN_SETTINGS = [name for name in OWN_SETTINGS if not name.startswith("variant")]
@@ -45,18 +42,18 @@ class ModelSaver:
         """What the loaded file says of its normaliser, from `scaling_of`. Older files and SB3's say nothing."""
         self._of_missing_variant = loading if lacks_variant else None
 
-    def save(self, model: PPO, path: PathOrFile, sb3_save: Callable[[Any], None]) -> None:
-        extras, variant = self._extras(model), model._lab_trainer.variant
+    def save(self, model: WholeModel, trainer: Trainer, path: PathOrFile, sb3_save: Callable[[Any], None]) -> None:
+        extras, variant = self._extras(model, trainer), trainer.variant
         states: dict[str, Any] = {}
         if changed := variant.changed_options():
-            model._lab_trainer.say_once(
+            trainer.say_once(
                 partial(warnings.warn, stacklevel=4),
                 f"The variant {variant.name} has changed its option {', '.join(changed)}, which is saved as it was "
                 "given. Keep a value that changes in self.state.",
             )
         if variant.actor_changes:
             states = {NEEDS_VARIANT: {}}
-            model._lab_trainer.say_once(
+            trainer.say_once(
                 partial(warnings.warn, stacklevel=4),
                 f"The variant {variant.name} changes the policy's {', '.join(variant.actor_changes)}, so this model "
                 f"loads only with that variant, and not in plain SB3. {_EXPORT}",
@@ -66,7 +63,7 @@ class ModelSaver:
             if variant.changes_layers:  # without the variant, our own `load` gets the trained actor
                 extras.state["parameters"] = model.get_parameters()
                 states |= variant.original_policy.with_actor_of(model.policy)
-            model._lab_trainer.say_once(
+            trainer.say_once(
                 partial(warnings.warn, stacklevel=4),
                 f"With {' and '.join(features)}, this model loads only in PPO Lab, and not in SB3 or sb3-contrib. "
                 f"{_EXPORT}",
@@ -77,17 +74,23 @@ class ModelSaver:
         write_model(path, sb3_save, extras, states)
 
     def set_parameters(
-        self, model: PPO, source: Any, exact_match: bool, device: Any, sb3_set: Callable[[Any, bool], None]
+        self,
+        model: WholeModel,
+        trainer: Trainer,
+        source: Any,
+        exact_match: bool,
+        device: Any,
+        sb3_set: Callable[[Any, bool], None],
     ) -> None:
         """`source` is a file, or a dict of state dicts as SB3's `load` passes it."""
         if isinstance(source, dict):
-            return _set_parameters(model, source, self._loading or ModelExtras(), exact_match, sb3_set)
+            return _set_parameters(model, trainer, source, self._loading or ModelExtras(), exact_match, sb3_set)
         extras, parameters = read_extras(source), load_from_zip_file(source, device=device, load_data=False)[1]
-        _set_parameters(model, parameters, extras, exact_match, sb3_set)
-        _restore(model, extras)
+        _set_parameters(model, trainer, parameters, extras, exact_match, sb3_set)
+        _restore(model, trainer, extras)
 
-    def finish_loading(self, model: PPO, variant_was_given: bool) -> None:
-        extras, self._loading, variant = self._loading or ModelExtras(), None, model._lab_trainer.variant
+    def finish_loading(self, model: WholeModel, trainer: Trainer, variant_was_given: bool) -> None:
+        extras, self._loading, variant = self._loading or ModelExtras(), None, trainer.variant
         changes = variant.actor_changes
         if not variant_was_given and changes != extras.settings.get("actor_changes", changes):
             raise UsageError(
@@ -95,9 +98,9 @@ class ModelSaver:
                 "this model was saved. Pass the variant as it was, or pass variant= to go on with the new one."
             )
         if self._of_missing_variant is None:
-            _restore(model, extras)
+            _restore(model, trainer, extras)
 
-    def warn_of_missing_normalizer(self, model: PPO, path: PathOrFile) -> None:
+    def warn_of_missing_normalizer(self, model: WholeModel, path: PathOrFile) -> None:
         """Warn if the loaded policy would see its observations scaled otherwise than in training."""
         file, found = _normalizer_beside(path), scaling_of(model.get_vec_normalize_env())
         advice = f"Pass env=VecNormalize.load({str(file or 'its saved normaliser')!r}, env), or use ppo-lab export."
@@ -118,17 +121,17 @@ class ModelSaver:
                 "not found by name. To train on, pass its file or class again: PPO.load(path, env, variant=...)."
             )
 
-    def _extras(self, model: PPO) -> ModelExtras:
-        settings, variant = {name: getattr(model, name) for name in _PLAIN_SETTINGS}, model._lab_trainer.variant
+    def _extras(self, model: WholeModel, trainer: Trainer) -> ModelExtras:
+        settings, variant = {name: getattr(model, name) for name in _PLAIN_SETTINGS}, trainer.variant
         settings["scaling"] = self.scaling if model.env is None else scaling_of(model.get_vec_normalize_env())
         if (kept := self._of_missing_variant) is not None:
             return ModelExtras(kept.settings | settings, kept.options, kept.state)
         settings |= {"variant": variant.name, "variant_by_name": all(source.by_name for source in variant.sources)}
         settings["actor_changes"] = variant.actor_changes
         tensors = {name: tensor.detach() for name, tensor in variant.owned.tensors().items()}
-        state = {"variant": tensors, "optimizers": model._lab_trainer.optimizers.state_dict()}
+        state = {"variant": tensors, "optimizers": trainer.optimizers.state_dict()}
         own = {name: optimizer.state_dict() for name, optimizer in variant.owned.optimizers().items()}
-        added = {"updates": model._lab_trainer.optimizers.updates, "variant_optimizers": own}
+        added = {"updates": trainer.optimizers.updates, "variant_optimizers": own}
         return ModelExtras(settings, variant.given_options, state | added)
 
 
@@ -155,9 +158,14 @@ def prepare_loading(
 
 
 def _set_parameters(
-    model: PPO, parameters: dict[str, Any], extras: ModelExtras, exact_match: bool, sb3_set: Callable[[Any, bool], None]
+    model: WholeModel,
+    trainer: Trainer,
+    parameters: dict[str, Any],
+    extras: ModelExtras,
+    exact_match: bool,
+    sb3_set: Callable[[Any, bool], None],
 ) -> None:
-    variant, saved = model._lab_trainer.variant, extras.settings
+    variant, saved = trainer.variant, extras.settings
     if exact_match and (missing := set(saved.get("actor_changes", ())) - set(variant.actor_changes)):
         raise UsageError(
             f"This model was trained with the variant {saved['variant']!r}, which changed the policy's "
@@ -172,9 +180,7 @@ def _set_parameters(
     parameters = {name: state for name, state in parameters.items() if name not in (NEEDS_VARIANT, NEEDS_PPO_LAB)}
     if saved and "actor_changes" not in saved and "policy.optimizer" in parameters:  # a file of the first release
         older = parameters["policy.optimizer"]
-        parameters["policy.optimizer"] = model._lab_trainer.optimizers.migrate_policy_state(
-            model.policy.optimizer, older
-        )
+        parameters["policy.optimizer"] = trainer.optimizers.migrate_policy_state(model.policy.optimizer, older)
     try:
         sb3_set(parameters, exact_match)
     except RuntimeError as error:
@@ -197,7 +203,7 @@ def _normalizer_beside(path: PathOrFile) -> Path | None:
     return None
 
 
-def _only_we_can_run(model: PPO) -> list[str]:
+def _only_we_can_run(model: WholeModel) -> list[str]:
     """The model's features with which SB3 and sb3-contrib would load another policy, or none."""
     kind = type(model.policy)
     features = {
@@ -208,14 +214,14 @@ def _only_we_can_run(model: PPO) -> list[str]:
     return [name for name, is_used in features.items() if is_used]
 
 
-def _restore(model: PPO, extras: ModelExtras) -> None:
-    model._lab_trainer.variant.owned.restore(extras.state.get("variant", {}))
-    model._lab_trainer.optimizers.load_state_dict(extras.state.get("optimizers", {}))
-    for name, optimizer in model._lab_trainer.variant.owned.optimizers().items():
+def _restore(model: WholeModel, trainer: Trainer, extras: ModelExtras) -> None:
+    trainer.variant.owned.restore(extras.state.get("variant", {}))
+    trainer.optimizers.load_state_dict(extras.state.get("optimizers", {}))
+    for name, optimizer in trainer.variant.owned.optimizers().items():
         if name in extras.state.get("variant_optimizers", {}):
             optimizer.load_state_dict(extras.state["variant_optimizers"][name])
     # SB3's files and our first ones count epochs only.
-    model._lab_trainer.optimizers.updates = extras.state.get("updates", model._n_updates // model.n_epochs)
+    trainer.optimizers.updates = extras.state.get("updates", model._n_updates // model.n_epochs)
 
 
 def _saved_variant(extras: ModelExtras) -> str | None:

@@ -1,11 +1,9 @@
 """What a checkpoint holds beside the model file: counters, random generators, the normaliser and running episodes."""
 
-from __future__ import annotations
-
 import logging
 import random
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,13 +14,10 @@ from ppo_lab.envs.normalization import read_statistics, write_statistics
 from ppo_lab.envs.tensor.state import capture_env_state, restore_env_state
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
 from ppo_lab.errors import UsageError
-from ppo_lab.update.optimizers import PhaseOptimizers
+from ppo_lab.runs.model import WholeModel
+from ppo_lab.training.trainer import Trainer
 from ppo_lab.utils.snapshots import RngState
 from ppo_lab.utils.trees import tree_map
-from ppo_lab.variant.combined import CombinedVariant
-
-if TYPE_CHECKING:
-    from ppo_lab.algorithm import PPO
 
 TrainState = dict[str, Any]
 """A run between two iterations, as plain data. docs/formats.md lists the keys."""
@@ -31,13 +26,14 @@ _COUNTERS = {"timesteps": "num_timesteps", "updates": "_n_updates", "progress": 
 log = logging.getLogger("ppo_lab")
 
 
-def capture_state(model: PPO, variant: CombinedVariant, optimizers: PhaseOptimizers) -> TrainState:
+def capture_state(model: WholeModel, trainer: Trainer) -> TrainState:
     """Copy the state. This runs after every iteration, so it leaves the slow conversions to `storable`."""
     assert model.env is not None
+    variant, optimizers = trainer.variant, trainer.optimizers
     normalizer, running = model.get_vec_normalize_env(), capture_env_state(model.env)
     if running is not None:
         running["last"] = tree_map(np.array, model._last_obs), np.array(model._last_episode_starts)
-        running["lstm_states"] = model._lab_trainer.lstm_states
+        running["lstm_states"] = trainer.collection.lstm_states
     return {name: getattr(model, attribute) for name, attribute in _COUNTERS.items()} | {
         "gradient_steps": optimizers.gradient_steps,
         "update_index": optimizers.updates,
@@ -60,9 +56,10 @@ def storable(state: TrainState) -> TrainState:
     }
 
 
-def restore_state(model: PPO, variant: CombinedVariant, optimizers: PhaseOptimizers, state: TrainState) -> None:
+def restore_state(model: WholeModel, trainer: Trainer, state: TrainState) -> None:
     """Put the model into a saved state. Episodes that were not saved restart, from seeds that the run has not used."""
     assert model.env is not None
+    variant, optimizers = trainer.variant, trainer.optimizers
     for name, attribute in _COUNTERS.items():
         setattr(model, attribute, state[name])
     optimizers.gradient_steps = state["gradient_steps"]
@@ -92,7 +89,7 @@ def restore_state(model: PPO, variant: CombinedVariant, optimizers: PhaseOptimiz
         torch.manual_seed(fresh)
     if rank == 0 and restore_env_state(model.env, state["running"]):
         model._last_obs, model._last_episode_starts = state["running"]["last"]
-        model._lab_trainer.lstm_states = state["running"].get("lstm_states")
+        trainer.collection.lstm_states = state["running"].get("lstm_states")
         return
     if rank == 0 and isinstance(model.env.unwrapped, TensorVecEnv):
         log.warning("Episodes restart: the device or the wrappers have changed, or a wrapper is not one of SB3's.")

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from gymnasium import spaces
 
 Tree = Any
+# The key under which acting returns the `lstm_states` for the next step.
+NEXT_STATES = "next_lstm_states"
 
 
 class Inputs(NamedTuple):

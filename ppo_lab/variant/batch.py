@@ -162,7 +162,7 @@ class Batch:
 
     @property
     def policy(self) -> ActorCriticPolicy:
-        """The SB3 policy. `cpu_kernels` refuses an `extra_loss` that reads this."""
+        """The SB3 policy, for a loss that runs the networks itself."""
         return self._source.policy()
 
     def log(self, name: str, value: Tensor) -> None:

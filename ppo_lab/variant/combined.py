@@ -4,20 +4,19 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from inspect import isfunction
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from ppo_lab.capture.guard import same_value
 from ppo_lab.errors import UsageError, describe
+from ppo_lab.hooks import VARIANT_HOOKS
 from ppo_lab.policy.changes import OriginalPolicy
 from ppo_lab.policy.heads import AWAITS_HEADS, Heads
 from ppo_lab.policy.inspection import refuse_lazy_layers
-from ppo_lab.utils.attributes import same_value
 from ppo_lab.utils.bytecode import names_in
-from ppo_lab.utils.reads import ReadSet
 from ppo_lab.variant import results
 from ppo_lab.variant.batch import Batch
 from ppo_lab.variant.loading import VariantSpec, find_variants
@@ -30,17 +29,8 @@ from ppo_lab.variant.variant import Variant
 if TYPE_CHECKING:
     from stable_baselines3.common.policies import ActorCriticPolicy
 
-# Only one part may override each of these.
-_EXCLUSIVE = ("action_distribution", "state_value", "surrogate", "value_loss", "advantages")
-_METHODS = (
-    *_EXCLUSIVE,
-    *("policy_defaults", "setup", "info_keys", "prepare_rollout", "adjust_advantages"),
-    *("extra_loss", "extra_value_loss", "phases", "after_epoch", "after_update"),
-)
 # The loss term behind each hook. Beside these and "entropy", the term "phase" stands for `Phase.loss`.
-_TERM_OF = {"surrogate": "surrogate", "value_loss": "value", "extra_loss": "extra", "extra_value_loss": "extra_value"}
-# These hooks exist to read rollouts. `advantages` and `phases` are given one too, and often need little or none of it.
-_ROLLOUT_HOOKS = ("prepare_rollout", "adjust_advantages", "after_update")
+_TERM_OF = {name: hook.term for name, hook in VARIANT_HOOKS.items() if hook.term}
 
 
 class CombinedVariant:
@@ -58,14 +48,14 @@ class CombinedVariant:
         self.parts = instantiate([source.kind for source in self.sources], options or {})
         for part in self.parts:
             _refuse_misspelt_methods(part)
-        self._owners = {method: [part for part in self.parts if _replaces(part, method)] for method in _METHODS}
-        for method in _EXCLUSIVE:
-            if len(self._owners[method]) > 1:
+        self._owners = {method: [part for part in self.parts if _replaces(part, method)] for method in VARIANT_HOOKS}
+        for method, hook in VARIANT_HOOKS.items():
+            if hook.is_exclusive and len(self._owners[method]) > 1:
                 raise UsageError(f"Cannot combine {self.name!r}: more than one part replaces {method}.")
         self.custom_terms = frozenset(term for method, term in _TERM_OF.items() if self.replaces(method))
-        self.sees_rollouts = any(map(self.replaces, (*_ROLLOUT_HOOKS, "advantages", "phases")))
+        self.sees_rollouts = any(self.replaces(name) for name, hook in VARIANT_HOOKS.items() if hook.sees_rollout)
+        """Whether a hook is given the rollout. Then collection keeps more, and the ranks must agree again after it."""
         self.owned = OwnedTensors(self.parts, not self.is_plain_ppo)
-        self._device = torch.device("cpu")
 
     def was_made_from(self, spec: VariantSpec, options: Mapping[str, Any] | None) -> bool:
         """Whether these are the arguments of the constructor.
@@ -88,27 +78,6 @@ class CombinedVariant:
         terms = phase.terms | {"extra_value"} if "value" in phase.terms else phase.terms
         return terms & self.custom_terms | ({"phase"} if phase.loss is not None else set())
 
-    # The next three go by the names in the hooks' code, so that they hold for a whole run, and alike on every rank.
-
-    @cached_property
-    def needs_final_observations(self) -> bool:
-        """Whether a hook may read `Rollout.next_observations`, for which collection has to store more."""
-        return any(map(self.replaces, _ROLLOUT_HOOKS)) or self._names_any("next_observations", "next_critic_latent")
-
-    @cached_property
-    def reacts_to_rollouts(self) -> bool:
-        """Whether a hook may change weights or state by what its rank has collected."""
-        return any(map(self.replaces, _ROLLOUT_HOOKS)) or self._names_any("rollout")
-
-    @cached_property
-    def may_bring_losses(self) -> bool:
-        """Whether any phase of any update may run a loss of the user's."""
-        return bool(self.custom_terms) or self._names_any("loss")
-
-    def _names_any(self, *names: str) -> bool:
-        hooks = [hook for hook in ("advantages", "phases") if self.replaces(hook)]
-        return bool(hooks) and not ReadSet(self.parts, hooks, self._device).attribute_names.isdisjoint(names)
-
     def _owner(self, method: str) -> Variant:
         """The part that overrides this hook. If none does, any part serves, since it inherits PPO's own."""
         return (self._owners[method] or self.parts)[0]
@@ -125,7 +94,7 @@ class CombinedVariant:
 
     def setup(self, policy: ActorCriticPolicy) -> None:
         """Run each part's `setup`, note what that changed in the policy, and move the parts' tensors to its device."""
-        self._device = policy.device
+        device = policy.device
         self.owned.note_members_of(policy)
         refuse_lazy_layers(policy)
         self.original_policy = OriginalPolicy(policy)
@@ -142,8 +111,8 @@ class CombinedVariant:
         self.changes_layers = not self.original_policy.fits(policy)
         self.held_after_setup = self.owned.parameters()
         """The variants' parameters, including those of layers that they hold and have also put into the policy."""
-        self.owned.note_members_of(policy.to(self._device))
-        self.owned.move_to(self._device)
+        self.owned.note_members_of(policy.to(device))
+        self.owned.move_to(device)
         self.heads = self._install_heads(policy)
         keys = [results.info_keys(part.info_keys(), _who(part, "info_keys")) for part in self._owners["info_keys"]]
         self.info_keys = tuple(dict.fromkeys(key for each in keys for key in each))
@@ -279,7 +248,7 @@ def _refuse_misspelt_methods(part: Variant) -> None:
     methods = {name: member for name, member in vars(type(part)).items() if isfunction(member)}
     used = [names_in(member.__code__) for member in methods.values()]
     called = {name for names in used for name in names.attributes | names.globals}
-    for name in methods.keys() - called - set(_METHODS):
-        near = difflib.get_close_matches(name, _METHODS, n=1, cutoff=0.8)
+    for name in methods.keys() - called - set(VARIANT_HOOKS):
+        near = difflib.get_close_matches(name, VARIANT_HOOKS, n=1, cutoff=0.8)
         if near and not name.startswith("_") and not _replaces(part, near[0]):
             raise UsageError(f"{type(part).__name__}.{name} is never called. Did you mean {near[0]!r}?")

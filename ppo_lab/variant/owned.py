@@ -1,7 +1,6 @@
 """Finds the layers, parameters and state that variants hold, so that they are trained and saved."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,9 +8,10 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ppo_lab.capture.trial import Trial
 from ppo_lab.errors import UsageError
+from ppo_lab.hooks import methods_in
 from ppo_lab.policy.actor_critic import ActorCritic
-from ppo_lab.utils.snapshots import Snapshot
 from ppo_lab.variant.variant import Variant
 
 
@@ -90,21 +90,12 @@ class OwnedTensors:
                     slot = slots[key] = copies[key].requires_grad_(trained)
                 part.state[key] = slot
 
-    @contextmanager
-    def undone_afterwards(self, networks: ActorCritic) -> Iterator[None]:
-        """A context for trials.
-
-        It restores the variants' state, the policy's weights, buffers and attributes, and the gradients.
-        """
-        parameters = [*networks.policy.parameters(), *self.parameters()]
-        grads = [parameter.grad for parameter in parameters]
-        tensors = dict.fromkeys([*self.tensors().values(), *(parameters if self._has_hooks else ())])
-        try:
-            with Snapshot([networks.policy, *self._parts, *self.modules()], networks.device, tensors):
-                yield
-        finally:
-            for parameter, grad in zip(parameters, grads, strict=True):
-                parameter.grad = grad
+    def trial(self, networks: ActorCritic) -> Trial:
+        """A context in which the networks and the variants' hooks can run without leaving a trace."""
+        weights = [*networks.policy.parameters(), *self.parameters()] if self._has_hooks else []
+        methods = methods_in("loss", "between") if self._has_hooks or networks.runs_users_code else ()
+        scope = networks.scope(*self._parts, *self.modules(), methods=methods)
+        return Trial(scope, networks.device, [*self.tensors().values(), *weights])
 
     def note_members_of(self, policy: ActorCriticPolicy) -> None:
         """Whatever is in the policy is trained and saved with the policy, even if a variant holds it too."""

@@ -17,7 +17,8 @@ from pathlib import Path
 from pkgutil import iter_modules
 from typing import NamedTuple
 
-from ppo_lab.errors import UsageError, is_users_file
+from ppo_lab.errors import UsageError
+from ppo_lab.users_code import is_users_file
 
 _INSTALLED = {"site-packages", "dist-packages"}
 

@@ -76,7 +76,7 @@ def test_a_sweep_outlasts_a_failure_and_then_does_only_what_is_left(here, capsys
     assert "1 runs to do, 2 finished already" in capsys.readouterr().out
     [arm] = here.glob("runs/CartPole-v1/*")
     assert "from step 32" in (arm / "seed-1.log").read_text()
-    assert lab(f"train {QUICK} --variant mine --seed 2 --name alone") == 0
+    assert lab(f"train {QUICK} --variant mine --seed 2 --name alone --callback mortal:Die") == 0
     assert gap(*(ppo_lab.PPO.load(arm.with_name(name) / "seed-2/model.zip") for name in (arm.name, "alone"))) == 0
     write(here / "variants/mine.py", DUAL_CLIP + "# changed\n")
     assert lab(line) == 1

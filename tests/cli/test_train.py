@@ -126,7 +126,6 @@ def test_environment_flags_and_callbacks(here):
         ("--batch-size 1", "greater than 1"),
         ("--n-steps many", "--n-steps: Expected a number"),
         ("--seed", "expected one argument"),
-        ("--engine cpu_kernels --policy-kwargs dict(activation_fn=nn.ELU)", "has a ELU"),
         ("--policy-kwargs dict(net_arc=[1])", "net_arc"),
         ("--policy-kwargs open('x','w')", "not allowed"),
         ("--activation glu", "Cannot make the networks"),

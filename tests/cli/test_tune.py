@@ -4,6 +4,7 @@ import csv
 import re
 import signal
 
+import psutil
 import pytest
 import yaml
 from hypothesis import given
@@ -14,7 +15,7 @@ from ppo_lab.cli.sweeping.jobs import JobStatus, run_job
 from ppo_lab.cli.tuning.space import as_text
 from tests.cli.helpers import QUICK, lab
 from tests.files import config, write
-from tests.processes import on_ray, started, wait_for
+from tests.processes import is_alive, on_ray, started, wait_for
 
 MATCHING = "--env tests.toys:Matching --n-steps 32 --batch-size 32 --total-timesteps 64 --eval-episodes 2 --metric auc"
 
@@ -76,8 +77,10 @@ def test_it_carries_on_after_a_kill(here, trained, tmp_path_factory, monkeypatch
     line = f"tune {QUICK} --trials 10 --seeds 1 --eval-episodes 2 --search learning_rate=log(1e-5,1e-1)"
     with started(line, "--jobs", 1) as process:
         wait_for(lambda: len(list(here.glob("tuning/*/*/trials/*/*/*/model.zip"))) >= 5)
+        children = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(signal.SIGKILL)
-    wait_for(lambda: lab(line) == 0)  # the run that was under way saves itself, and then lets go of its folder
+    wait_for(lambda: not any(map(is_alive, children)))  # the run that was under way saves itself first
+    assert lab(line) == 0
     resumed, left = trials(here), len(trained)
     monkeypatch.chdir(alone := tmp_path_factory.mktemp("alone"))
     assert lab(line) == 0

@@ -1,7 +1,6 @@
 """A stage goes down the table of engines until one takes it."""
 
 import pytest
-from torch import nn
 
 import ppo_lab
 from ppo_lab.engines.eager import EagerEngine
@@ -29,15 +28,15 @@ def picky_comes_first(monkeypatch):
     monkeypatch.setattr("ppo_lab.engines.selector.ENGINES", table)
 
 
-@pytest.mark.parametrize(("activation", "next_engine"), [(nn.Tanh, "cpu_kernels"), (nn.ELU, "cpu_graph")])
-def test_a_refused_stage_goes_to_the_next_engine_that_can_run_it(picky_comes_first, activation, next_engine):
-    settings = {"policy_kwargs": {"activation_fn": activation}}
-    expected, model = build(engine="eager", **settings).learn(96), build(**settings)
-    assert model.engines == {"act": "picky", "values": next_engine, "update": "picky"}
+def test_a_refused_stage_goes_to_the_next_engine_that_can_run_it(picky_comes_first):
+    expected, model = build(engine="eager").learn(96), build()
+    assert model.engines == {"act": "picky", "values": "cpu_graph", "update": "picky"}
     assert gap(model.learn(96), expected) < 1e-5
-    assert model.engines == {"act": "picky", "values": next_engine, "update": next_engine}
+    assert model.engines == {"act": "picky", "values": "cpu_graph", "update": "cpu_graph"}
 
 
 def test_a_named_engine_raises_with_its_reason():
-    with pytest.raises(ppo_lab.UsageError, match=r"cpu_kernels cannot run the stage 'act'.*has a ELU"):
-        build(engine="cpu_kernels", policy_kwargs={"activation_fn": nn.ELU})
+    model = build(engine="cpu_graph")
+    model.policy.action_net.register_forward_hook(lambda *_: None)
+    with pytest.raises(ppo_lab.UsageError, match="cpu_graph cannot run the stage 'act': action_net has a hook"):
+        model.learn(32)

@@ -156,11 +156,11 @@ def test_a_released_file_whose_optimizer_lacks_the_layer_keeps_its_moments(name)
     model.learn(32)
     states = {
         key: state
-        for each in model._lab_trainer.optimizers.all(model.policy)
+        for each in model._lab_parts.trainer.optimizers.all(model.policy)
         for key, state in each.state.items()
         if key.grad is not None
     }
-    networks, [scale] = model.policy.mlp_extractor, model._lab_trainer.variant.owned.parameters()
+    networks, [scale] = model.policy.mlp_extractor, model._lab_parts.trainer.variant.owned.parameters()
     layers = (networks.policy_net[0], networks.value_net[0], networks.policy_net[1], networks.value_net[1])
     steps = [int(states[each]["step"]) for each in (scale, *(layer.weight for layer in layers))]
     assert steps == [3, 3, 3, *[5 if read_extras(path).options["keep"] else 1] * 2]
@@ -172,11 +172,11 @@ SPLIT_HEADS = {"variant": f"{FIXTURE}/heads.py+ppo_split_optim", "variant_kwargs
 
 
 def steps_taken(model):
-    [variant, *_] = model._lab_trainer.variant.parts
+    [variant, *_] = model._lab_parts.trainer.variant.parts
     return [
         [
             int(each.state[parameter]["step"])
-            for each in model._lab_trainer.optimizers.all(model.policy)
+            for each in model._lab_parts.trainer.optimizers.all(model.policy)
             if each.state.get(parameter)
         ]
         for parameter in (variant.of_actor, variant.of_critic, variant.head.weight, model.policy.value_net.weight)

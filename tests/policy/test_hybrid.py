@@ -148,7 +148,6 @@ def test_a_loaded_model_acts_and_trains_as_a_copy_does(tmp_path):
     ("space", "settings", "message"),
     [
         (HYBRID, {"use_sde": True}, "gSDE cannot serve"),
-        (HYBRID, {"engine": "cpu_kernels"}, "cannot run a policy with hybrid actions"),
         (HYBRID, {"variant": "ppo_beta"}, "Box|continuous"),
         (HYBRID, {"variant": "rpo"}, "Box|continuous"),
         (spaces.Dict(say=spaces.Text(3)), {}, "Each part of"),

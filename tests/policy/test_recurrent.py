@@ -75,7 +75,7 @@ class Looks(ppo_lab.Variant):
 def test_a_variant_sees_the_states_of_collection_and_no_padding(backend):
     env = vec(partial(Scripted, 5, True)) if backend == "sync" else make_env(Counting((3, 9), 5), 2, backend="tensor")
     model = recurrent(env, variant=Looks, learning_rate=0.0).learn(64)
-    (values, latent, next_latent, following), policy = model._lab_trainer.variant.parts[0].seen, model.policy
+    (values, latent, next_latent, following), policy = model._lab_parts.trainer.variant.parts[0].seen, model.policy
     torch.testing.assert_close(policy.value_net(latent)[..., 0], values)
     torch.testing.assert_close(policy.value_net(next_latent), values_along(policy, 6)[following.long()])
     assert model.logger.name_to_value["train/drift"] < 1e-6
@@ -158,7 +158,6 @@ class OwnData(ppo_lab.Variant):
         (lambda: recurrent(variant="ppg"), "ppg cannot train an LSTM"),
         (lambda: recurrent(keywords={"lstm_kwargs": {"bidirectional": True}}), "cannot take bidirectional"),
         (lambda: recurrent(Noise(spaces.Dict(a=VECTOR))), "need MultiInputLstmPolicy"),
-        (lambda: recurrent(engine="cpu_kernels"), "cannot run a policy with an LSTM"),
         (lambda: ppo_lab.RecurrentPPO("MlpPolicy", Noise()), "needs a recurrent policy"),
     ],
 )

@@ -22,9 +22,9 @@ from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
 import ppo_lab
 from benchmarks.studies import kills, leaks
 from ppo_lab.errors import Diverged, UsageError
-from ppo_lab.rollout.loop import StoppingRule
 from ppo_lab.runs.checkpoints import checkpoints_of, read_checkpoint
-from ppo_lab.update.updater import Updater
+from ppo_lab.training.rollout.loop import StoppingRule
+from ppo_lab.training.update.updater import Updater
 from tests.cli.helpers import QUICK, lab
 from tests.files import DUAL_CLIP, config, curves, episodes, write
 from tests.helpers import ENGINES, ROOT, SMALL, Hooks, build, device_of, gap, weights
@@ -229,7 +229,7 @@ def test_format_1_opens_whole(here, capsys):
     model = ppo_lab.PPO.resume("run", total_timesteps=96, allow_changed_variant=True)
     assert [
         {int(state["step"]) for state in each.state.values()}
-        for each in model._lab_trainer.optimizers.all(model.policy)
+        for each in model._lab_parts.trainer.optimizers.all(model.policy)
     ] == [{3}, {3}]
     assert model.env.obs_rms.count == pytest.approx(96 + 2, abs=0.01)
 
@@ -368,7 +368,8 @@ def test_a_killed_run_loses_one_interval_at_most(tmp_path):
 def test_a_dropped_model_is_freed(tmp_path, engine):
     model = on_tensors(engine=engine, variant="ppo_split_optim").learn(48, run_dir=tmp_path)
     held = [
-        weakref.ref(each) for each in (model, model.policy, model.rollout_buffer, model.env, model._lab_trainer.guard)
+        weakref.ref(each)
+        for each in (model, model.policy, model.rollout_buffer, model.env, model._lab_parts.trainer.divergence)
     ]
     del model
     gc.collect()

@@ -1,6 +1,7 @@
 import io
 import json
 import pickle
+import sys
 import zipfile
 from functools import partial
 
@@ -13,7 +14,7 @@ import ppo_lab
 from ppo_lab.variant.loading import variant_files
 from tests import variants
 from tests.files import DUAL_CLIP, write
-from tests.helpers import CASES, ENGINES, build, gap, python, vec
+from tests.helpers import CASES, ENGINES, ROOT, build, gap, python, vec
 from tests.toys import Noise
 from tests.variant.test_papers import CHANGE_THE_ACTOR
 
@@ -58,7 +59,7 @@ def test_plain_sb3_loads_every_variant_and_space(here):
     assert len(python("-c", WITHOUT_US).stdout.split()) == len(models)
 
 
-@pytest.mark.parametrize("engine", ["eager", "cpu_kernels", "cpu_graph", "rehearsal"])
+@pytest.mark.parametrize("engine", ["eager", "cpu_graph", "rehearsal"])
 def test_sb3s_file_trains_on_here(engine, tmp_path):
     build(sb3.PPO).learn(64).save(tmp_path / "m")
     theirs = sb3.PPO.load(tmp_path / "m", build().env, "cpu").learn(64)
@@ -91,7 +92,9 @@ def test_a_variant_from_a_path_must_be_given_again(here):
     with pytest.raises(ValueError, match=r"'mine'.*variant="):
         bare.learn(32)
     bare.save("again")  # nothing is lost on the way
-    assert ppo_lab.PPO.load("again", model.env, variant=path).learn(32)._lab_trainer.variant.options() == {"floor": 2.0}
+    assert ppo_lab.PPO.load("again", model.env, variant=path).learn(32)._lab_parts.trainer.variant.options() == {
+        "floor": 2.0
+    }
 
 
 def test_keywords_override_what_was_saved(here):
@@ -117,8 +120,10 @@ def test_a_file_from_a_gpu_trains_on_a_cpu(here, monkeypatch):
         build(**variants.ALL["split"], engine="rehearsal").learn(32).save("m")
     rewrite("m.zip", engine="cuda_graph")
     loaded = ppo_lab.PPO.load("m", build().env, "cpu").learn(32)
-    assert loaded.engines["update"] == "cpu_kernels"
-    assert loaded._lab_trainer.optimizers._made["critic"].optimizer.state[loaded.policy.value_net.bias]["step"] == 24
+    assert loaded.engines["update"] == "cpu_graph"
+    assert (
+        loaded._lab_parts.trainer.optimizers._made["critic"].optimizer.state[loaded.policy.value_net.bias]["step"] == 24
+    )
 
 
 def test_a_newer_or_damaged_file_gets_a_clear_message(here):
@@ -166,3 +171,14 @@ def test_options_changed_after_construction_are_neither_ignored_nor_saved(here):
         model.learn(32)
     model.save("m")
     assert ppo_lab.PPO.load("m").variant_kwargs == {"critic_n_epochs": 1}
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="a pickled function runs only on the Python that wrote it")
+@pytest.mark.filterwarnings("ignore:.* refers to ppo_lab")
+@pytest.mark.parametrize(("name", "clip_range"), [("variant-2e97619", 0.2), ("model-819bf11", 0.16)])
+def test_a_released_schedule_that_refers_to_a_variant_or_to_the_model_still_runs(name, clip_range, here):
+    """The rate is `Rate.start * left`, with a variant's 1e-3. The second's clip range is `model.n_steps / 100`."""
+    ppo_lab.PPO.load(ROOT / "tests/fixtures/pickles" / name, ppo_lab.make_env("CartPole-v1")).learn(16).save("again")
+    model = ppo_lab.PPO.load("again")
+    assert (model.lr_schedule(0.5), model.clip_range(0.5)) == (5e-4, clip_range)
+    assert not {"ppo_lab.core.variant", "ppo_lab.trainer"} & sys.modules.keys()

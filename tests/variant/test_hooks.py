@@ -6,11 +6,12 @@ import torch
 
 import ppo_lab
 from tests import variants
-from tests.helpers import ENGINES, GRAPHS, against_eager, build, gap, part_of
+from tests.helpers import ENGINES, GRAPHS, PAUSED, against_eager, build, gap, part_of
 
 ACTIONS = ["discrete", "box", "multi_discrete", "multi_binary"]
 
 
+@pytest.mark.paused
 @pytest.mark.parametrize("case", ACTIONS)
 @pytest.mark.parametrize("name", variants.ALL)
 def test_the_kernels_agree_with_eager(name, case):
@@ -38,7 +39,9 @@ def test_spo_on_paper():
         ratio, advantage, clip_range = torch.tensor([1.2, 0.5]), torch.tensor([2.0, -1.0]), torch.tensor(0.2)
 
     # 2.4 - 5 * 0.04, and -0.5 - 2.5 * 0.25
-    assert build(variant="spo")._lab_trainer.variant.parts[0].surrogate(Seen).tolist() == pytest.approx([2.2, -1.125])
+    assert build(variant="spo")._lab_parts.trainer.variant.parts[0].surrogate(Seen).tolist() == pytest.approx(
+        [2.2, -1.125]
+    )
 
 
 def test_custom_advantages_are_used():
@@ -47,14 +50,14 @@ def test_custom_advantages_are_used():
 
 def test_a_loss_that_needs_the_networks_is_captured():
     model = build(variant=variants.Decay)
-    assert model.engines == {"act": "cpu_kernels", "values": "cpu_kernels", "update": "cpu_graph"}
+    assert model.engines == {"act": "cpu_graph", "values": "cpu_graph", "update": "cpu_graph"}
     assert gap(model.learn(96), build(variant=variants.Decay, engine="eager").learn(96)) < 1e-5
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_variants_parameters_are_trained_beside_the_policys(engine):
     model = build(variant=variants.Auxiliary, engine=engine)
-    head = model._lab_trainer.variant.parts[0].heads[0]
+    head = model._lab_parts.trainer.variant.parts[0].heads[0]
     before = head.weight.detach().clone()
     model.learn(64)
     assert (head.weight - before).abs().min() > 1e-4
@@ -75,7 +78,7 @@ def test_the_old_distribution_is_the_one_that_acted():
         assert logged["train/approx_kl"] > 1e-5
 
 
-@pytest.mark.parametrize("engine", ["eager", "cpu_kernels"])
+@pytest.mark.parametrize("engine", ["eager", PAUSED])
 def test_a_field_first_read_without_gradients_keeps_them(engine):
     class Peek(ppo_lab.Variant):
         def surrogate(self, batch):

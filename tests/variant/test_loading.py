@@ -16,7 +16,7 @@ def test_a_users_file_runs_compiled_by_name_or_path(here):
         build(**settings).learn(96)
         for settings in ({"variant": "mine"}, {"variant": path}, {"variant": "mine", "engine": "eager"}, {})
     )
-    assert set(by_name.engines.values()) == {"cpu_kernels", "cpu_graph"}
+    assert set(by_name.engines.values()) == {"cpu_graph"}
     assert gap(by_name, by_path) == 0
     assert gap(by_name, eager) < 1e-5 < 1e-4 < gap(by_name, plain)
     assert gap(build(variant="mine", variant_kwargs={"floor": 100}).learn(96), plain) < 1e-5
@@ -26,7 +26,7 @@ def test_an_edited_file_is_read_again(here):
     path = write(here / "v.py", DUAL_CLIP)
     build(variant=path)
     write(path, DUAL_CLIP.replace("1.01", "2.02"))
-    assert build(variant=path)._lab_trainer.variant.options() == {"floor": 2.02}
+    assert build(variant=path)._lab_parts.trainer.variant.options() == {"floor": 2.02}
 
 
 def test_a_local_file_that_hides_a_built_in_one_gets_a_notice_if_it_differs(here, caplog):
@@ -34,7 +34,7 @@ def test_a_local_file_that_hides_a_built_in_one_gets_a_notice_if_it_differs(here
     write(here / "variants" / "spo.py", DUAL_CLIP)
     build(variant="ppo")
     assert "hides" not in caplog.text
-    assert build(variant="spo")._lab_trainer.variant.options() == {"floor": 1.01}
+    assert build(variant="spo")._lab_parts.trainer.variant.options() == {"floor": 1.01}
     assert "hides" in caplog.text
 
 
@@ -74,9 +74,6 @@ def test_a_broken_file_is_named(here, text, message):
         ({"n_steps": -4}, "n_steps must"),
         ({"tail": "dorp"}, "Did you mean 'drop'"),
         ({"engine": "cpu_kernel"}, "Did you mean 'cpu_kernels'"),
-        ({"engine": "cpu_kernels", "precision": "bf16"}, "fp32"),
-        ({"engine": "cpu_kernels", "case": "image"}, "NatureCNN"),
-        ({"engine": "cpu_kernels", "case": "sde"}, "gSDE"),
         ({"policy": "MlpPolcy"}, "Did you mean 'MlpPolicy'"),
     ],
 )

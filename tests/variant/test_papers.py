@@ -182,7 +182,7 @@ def test_ppgs_phase_lowers_the_auxiliary_loss_and_barely_moves_the_policy():
     def epochs(clone_coef):
         seen, options = [], {"aux_every": 2, "aux_epochs": 8, "clone_coef": clone_coef}
         model = ppo_lab.PPO("MlpPolicy", "CartPole-v1", n_steps=256, seed=0, variant="ppg", variant_kwargs=options)
-        variant = model._lab_trainer.variant
+        variant = model._lab_parts.trainer.variant
         variant._owners["after_epoch"] = variant.parts
         variant.parts[0].after_epoch = lambda phase, stats: seen.append(stats) if phase.name == "aux" else None
         model.learn(512)

@@ -15,7 +15,7 @@ import ppo_lab
 from ppo_lab import UsageError, Variant
 from ppo_lab.envs import TensorVecEnv
 from tests.envs.tensor.toys import Walk
-from tests.helpers import ENGINES, GRAPHS, SMALL, Hooks, against_eager, build, device_of, gap, part_of
+from tests.helpers import ENGINES, GRAPHS, PAUSED, SMALL, Hooks, against_eager, build, device_of, gap, part_of
 
 DEMONSTRATIONS = torch.rand(37, 3, generator=torch.Generator().manual_seed(0))
 
@@ -30,7 +30,7 @@ class Cloning(Variant):
         return [*phases, replace(cloning, loss=lambda batch: -batch.extras["weight"] * batch.log_prob + batch.kl)]
 
 
-@pytest.mark.parametrize("engine", ["cpu_kernels", *GRAPHS])
+@pytest.mark.parametrize("engine", [PAUSED, *GRAPHS])
 def test_a_phase_with_its_own_data_and_loss_agrees_with_eager(engine, captures):
     ours, eager = against_eager(engine, steps=128, variant=Cloning)
     assert gap(ours, eager) < 1e-4
@@ -103,12 +103,12 @@ def test_refreshed_advantages_are_those_of_a_rollout_collected_with_the_newer_cr
     assert gap(refreshed, make().learn(1)) > 1e-5
 
 
-@pytest.mark.parametrize("engine", ["cpu_kernels", *GRAPHS])
+@pytest.mark.parametrize("engine", [PAUSED, *GRAPHS])
 def test_every_engine_trains_on_the_refreshed_advantages(engine):
     assert gap(*against_eager(engine, variant=Refresh, n_epochs=3)) < 1e-4
 
 
-@pytest.mark.parametrize("engine", ["cpu_kernels", *GRAPHS])
+@pytest.mark.parametrize("engine", [PAUSED, *GRAPHS])
 def test_weights_and_moments_that_are_reset_after_an_update_need_no_new_graph(engine, captures):
     class Reset(Variant):
         def after_update(self, update):

@@ -187,14 +187,14 @@ def test_a_minibatch_has_its_own_samples_of_the_extras(backend, engine):
     assert model.logger.name_to_value["train/size"] > 2
 
 
-def test_a_variant_with_only_phases_keeps_final_observations_if_it_reads_them():
+def test_a_variant_with_only_phases_has_final_observations_and_one_with_only_a_loss_stores_none():
     class Read(Variant):
         def phases(self, phases, update):
             update.log("last", update.rollout.next_observations.max())
             return phases
 
     assert scripted("tensor", variant=Read).learn(10).logger.name_to_value["train/last"] == 4
-    assert scripted("tensor", variant="ppo_split_optim").learn(10).rollout_buffer._step.next_observations is None
+    assert scripted("tensor", variant="spo").learn(10).rollout_buffer._step.next_observations is None
 
 
 def hook(name, function):

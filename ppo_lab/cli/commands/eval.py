@@ -6,7 +6,7 @@ from statistics import pstdev
 
 from ppo_lab.cli.parser import Parser
 from ppo_lab.cli.progress import return_text
-from ppo_lab.cli.stored import PLAYING, stored_run
+from ppo_lab.cli.stored import PLAYING, play, stored_run
 from ppo_lab.settings import readers
 from ppo_lab.settings.schema import Setting
 
@@ -18,9 +18,9 @@ def command(argv: Sequence[str], prog: str) -> None:
     parser.add_argument("run", help="the run's folder")
     args = parser.read_values(argv, (*_OWN, *PLAYING))
     with stored_run(args) as (model, env, seed):
-        from ppo_lab.runs.evaluation import MAX_STEPS, play, summary
+        from ppo_lab.runs.evaluation import MAX_STEPS, summary
 
-        found = summary(play(model, env, args["episodes"], seed, args["sample"]), seed)
+        found = summary(play(model, env, args["episodes"], seed, sample=args["sample"]), seed)
     returns = found["returns"]
     mean, spread, low, high = (
         return_text(x, 2) for x in (found["return"], pstdev(returns), min(returns), max(returns))

@@ -65,7 +65,7 @@ def command(argv: Sequence[str], prog: str) -> None:
 def _from_file(path: Path, args: Mapping[str, Any]) -> tuple[PPO, Any]:
     from stable_baselines3.common.vec_env import VecNormalize
 
-    from ppo_lab.algorithm import PPO
+    from ppo_lab.algorithm import PPO, parts_of
     from ppo_lab.envs.normalization import scale_alike, scaling_of
 
     if args["best"]:
@@ -76,7 +76,7 @@ def _from_file(path: Path, args: Mapping[str, Any]) -> tuple[PPO, Any]:
         normalizer = file and pickle.loads(Path(file).read_bytes())
     if file and not isinstance(normalizer, VecNormalize):
         raise UsageError(f"{file} holds a {type(normalizer).__name__}, not a VecNormalize.")
-    saved, found = model._lab_trainer.saver.scaling, scaling_of(normalizer)
+    saved, found = parts_of(model).saver.scaling, scaling_of(normalizer)
     if saved and not found:
         advice = f"{file} does not normalise them." if file else "Pass its VecNormalize with --normalizer."
         raise UsageError(f"{path} was trained on normalised observations. {advice}")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ppo_lab.cli.parser import Parser
 from ppo_lab.cli.progress import return_text
-from ppo_lab.cli.stored import PLAYING, stored_run
+from ppo_lab.cli.stored import PLAYING, play, stored_run
 from ppo_lab.errors import UsageError, explained
 from ppo_lab.runs.files import atomic_write
 from ppo_lab.settings import readers
@@ -42,13 +42,12 @@ def command(argv: Sequence[str], prog: str) -> None:
     with stored_run(args, renders=bool(video)) as (model, env, seed):
         import numpy as np
 
-        from ppo_lab.runs.evaluation import play
-
         for path in filter(None, (out, video)):
             path.parent.mkdir(parents=True, exist_ok=True)
         with _open_video(video, env) if video else nullcontext() as video_writer:
             recorder = _EpisodeRecorder(env, video_writer)
-            episodes = play(model, env, args["episodes"], seed, args["sample"], recorder.before, recorder.after)
+            hooks = {"before": recorder.before, "after": recorder.after}
+            episodes = play(model, env, args["episodes"], seed, sample=args["sample"], **hooks)
     with atomic_write(out) as file:
         np.savez_compressed(file, **recorder.arrays(episodes))
     returns = ", ".join(return_text(episode.total) for episode in episodes)

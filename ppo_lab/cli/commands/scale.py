@@ -98,8 +98,8 @@ class _Runner:
     def __call__(self, n_envs: int) -> Measurement:
         import torch
 
+        from ppo_lab.algorithm import parts_of
         from ppo_lab.cli.building import checked_model
-        from ppo_lab.trainer import announce_engines
         from ppo_lab.utils.memory import available_bytes, resident_bytes
 
         settings = self._spec.settings | {"n_envs": n_envs}
@@ -109,7 +109,7 @@ class _Runner:
         try:
             with checked_model(spec) as model:
                 if self._baseline is None:
-                    announce_engines(model, print)
+                    parts_of(model).loop().announce(print)
                 model.learn(1)  # compiles and captures
                 self._baseline = self._baseline or resident_bytes(model.device)
                 start, first, updates = time.perf_counter(), model.num_timesteps, 1

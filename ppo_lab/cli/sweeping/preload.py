@@ -6,11 +6,11 @@ It runs no torch operator and asks nothing about GPUs, since threads and CUDA's 
 import gc
 from importlib import import_module
 
-from ppo_lab.engines.kernels.jit import load_cached_kernels
+from ppo_lab.compiler.jit import load_cached_kernels
 
 _MODULES = (
     *("ppo_lab.cli.running", "ppo_lab.cli.sweeping.local", "ppo_lab.cli.option_flags"),
-    *("ppo_lab.engines.kernels.engine", "ppo_lab.engines.graphs.cpu.engine"),
+    "ppo_lab.engines.captured.compiled",
     *("torch._dynamo", "torch.profiler", "gymnasium.envs.classic_control", "tensorboard.plugins.hparams.metadata"),
 )
 

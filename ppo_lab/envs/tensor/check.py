@@ -11,11 +11,13 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from ppo_lab.capture.search import Scope
+from ppo_lab.capture.trial import Trial
 from ppo_lab.envs.tensor.base import State, TensorEnv
 from ppo_lab.errors import UsageError, describe
+from ppo_lab.hooks import methods_in
 from ppo_lab.policy.action_parts import PLAIN_SPACES, assembled, choices_of, parts_of
 from ppo_lab.settings.rules import COUNT, require
-from ppo_lab.utils.snapshots import RngState
 
 
 class _Fault(Exception):
@@ -29,20 +31,18 @@ def check_env(env: TensorEnv, n: int, device: torch.device) -> dict[str, Tensor]
     """
     if not isinstance(env, TensorEnv):
         raise UsageError(f"Expected an instance of ppo_lab.envs.TensorEnv, not {env!r}.")
-    generators = RngState(device, owners=[env])
-    try:
-        _check_attributes(env)
-        info = _check_methods(env, n, device)
-        if generators.advanced():
+    with Trial(Scope([env], methods_in("environment")), device) as trial:
+        try:
+            _check_attributes(env)
+            info = _check_methods(env, n, device)
+        except _Fault as fault:
+            raise UsageError(f"{type(env).__name__}: {fault}.") from fault.__cause__
+        if trial.drew():
             warnings.warn(
                 f"{type(env).__name__} draws random numbers without `generator`, so its seed has no effect.",
                 stacklevel=4,
             )
-        return info
-    except _Fault as fault:
-        raise UsageError(f"{type(env).__name__}: {fault}.") from fault.__cause__
-    finally:
-        generators.restore()
+    return info
 
 
 def action_dtype(space: spaces.Space[Any]) -> torch.dtype:

@@ -36,10 +36,10 @@ class DeviceEnv:
     def is_view_of(self, env: VecEnv) -> bool:
         return env is self._vec_env and _batched_of(env) is self._batched
 
-    def cache_key(self) -> tuple[Any, ...]:
+    def settings(self) -> tuple[Any, ...]:
         """The settings that a captured step would freeze."""
         plain = [value for value in vars(self.tensor_env).values() if isinstance(value, (int, float, str, type(None)))]
-        return (*plain, *(self._normalizer.cache_key() if self._normalizer else ()))
+        return (*plain, *(self._normalizer.settings() if self._normalizer else ()))
 
     def load(self) -> None:
         """Copy the normaliser's statistics to the device."""
@@ -119,7 +119,7 @@ class DeviceNormalizer:
         self._returns = torch.zeros(wrapper.num_envs, dtype=torch.float64, device=device)
         self._raw_rewards = torch.zeros_like(self._returns, dtype=torch.float32)
 
-    def cache_key(self) -> tuple[Any, ...]:
+    def settings(self) -> tuple[Any, ...]:
         names = ("training", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon")
         return tuple(getattr(self._wrapper, name) for name in names)
 

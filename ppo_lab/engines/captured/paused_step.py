@@ -1,0 +1,171 @@
+"""The minibatch step for a loss that cannot be captured, such as one with `.item()` or a branch.
+
+One program holds the networks' forward pass, PPO's own terms and the backward pass. Before the backward pass it pauses.
+The user's terms then run in plain torch on the networks' results, and leave their derivatives for the program to go on
+with. `handover.py` has that exchange.
+"""
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_lab.capture.guard import Guard
+from ppo_lab.capture.search import Scope
+from ppo_lab.compiler.pause import pause
+from ppo_lab.engines.batch_source import EagerBatchSource
+from ppo_lab.engines.captured.cache import GraphCache
+from ppo_lab.engines.captured.handover import Handover, HandoverSource, parameters_behind, result_of
+from ppo_lab.engines.captured.update_step import CapturedUpdateStep, GradientGraph
+from ppo_lab.engines.eager import EagerUpdateStep, logged_by_index
+from ppo_lab.engines.interface import LOSS, STAT_OF_TERM, STATS, EngineContext, PhaseInputs
+from ppo_lab.hooks import methods_in
+from ppo_lab.variant.batch import Batch
+from ppo_lab.variant.combined import weighted_sum
+
+# Each set of parameters that the loss reaches needs its own graph for the optimizers' step.
+_MAX_APPLY_GRAPHS = 8
+
+
+class PausedUpdateStep(CapturedUpdateStep):
+    """A `CapturedUpdateStep` whose gradient graphs leave the user's terms out."""
+
+    budget_kind = "networks"
+
+    def __init__(self, inputs: PhaseInputs, cache: GraphCache, context: EngineContext, missed: set[str]) -> None:
+        """`missed` collects the results that the loss has asked for in vain, so that the next capture includes them."""
+        super().__init__(inputs, cache, context)
+        self._missed = missed
+        self._halves = _Halves(inputs, context, frozenset(missed))
+        self._handovers: dict[GradientGraph, list[Handover]] = {}
+        self._own_reach: dict[GradientGraph, set[Tensor]] = {}
+        self._direct_grads: dict[Tensor, Tensor] = {}
+
+    def follow(self, inputs: PhaseInputs) -> bool:
+        return super().follow(inputs) and (self._missed <= self._halves.foreseen or not self._halves.is_repeatable)
+
+    def start(self, inputs: PhaseInputs) -> None:
+        super().start(inputs)
+        networks, scope = self._cache.networks, Scope([*self._variant.parts, self._eager.given], methods_in("loss"))
+        frozen = *networks.modules, networks.policy.action_dist, *inputs.phase.parameters, *inputs.optimizers
+        self._watch(networks=Guard.of_code(scope, networks.device).may_reach(frozen))
+
+    def _on_miss(self, name: str) -> None:
+        if name == "policy":
+            self._watch(networks=True)
+        else:
+            self._missed.add(name)
+
+    def _use(self, inputs: PhaseInputs) -> None:
+        super()._use(inputs)
+        self._halves.follow(inputs)
+
+    def _traced(self, indices: Tensor) -> list[Tensor]:
+        halves = self._halves
+        halves.handovers, halves.reach = [], set()
+        stats = halves.gradient(indices)
+        self._reached = [parameter for parameter in halves.trained if parameter.grad is not None]
+        return [stats, *halves.grads(), *(tensor for each in halves.handovers for tensor in each.tensors())]
+
+    def _scope(self) -> Scope:
+        return self._cache.networks.scope()
+
+    def _capture(self, indices: Tensor) -> None:
+        self._halves.try_repeating(indices)
+        graph = self._cache.capture(self._capturable(indices), "update")
+        captured = self._gradients[len(indices)] = GradientGraph(graph, indices, self._reached, self._as_arrays)
+        self._handovers[captured], self._own_reach[captured] = self._halves.handovers, self._halves.reach
+
+    def _replay(self, captured: GradientGraph) -> Any:
+        stats: dict[int, float] = {}
+        reached, handovers = set(self._own_reach[captured]), iter(self._handovers[captured])
+        for parameter in self._eager.trained:
+            parameter.grad = None
+        captured.graph.replay(lambda: self._run_loss(next(handovers), stats, reached))
+        self._variant.owned.keep_state_addresses()
+        self._drop_if_outdated()
+        self._bind_grads(captured, reached)
+        vector = np.full(len(self.names), np.nan, np.float32)
+        vector[: len(STATS)] = captured.stats
+        for index, value in stats.items():
+            vector[index] = value + (vector[LOSS] if index == LOSS else 0.0)
+        return vector
+
+    def _run_loss(self, handover: Handover, stats: dict[int, float], reached: set[Tensor]) -> None:
+        """Run the user's terms on one micro-batch. Adds to `stats`, and to the parameters that they have `reached`."""
+        halves = self._halves
+        source = halves.source_for(handover, self._on_miss)
+        batch = Batch(source, halves.coefficients)
+        losses = self._variant.losses(batch, self._custom, self._eager.given.phase_loss)
+        loss = weighted_sum(losses, batch)
+        if loss.requires_grad and halves.trained:
+            reached |= source.backward(loss if handover.share == 1 else loss * handover.share)
+        found = {index: losses[term] for term, index in STAT_OF_TERM.items() if term in losses}
+        for index, value in (found | {LOSS: loss} | logged_by_index(self.names, batch, losses)).items():
+            stats[index] = stats.get(index, 0.0) + handover.share * value.item()
+
+    def _bind_grads(self, captured: GradientGraph, reached: set[Tensor]) -> None:
+        """Add the gradient that the loss gave parameters directly. As in torch, one that it did not reach has none."""
+        grads: dict[Tensor, Any] = {}
+        for parameter in self._eager.trained:
+            grad, direct = captured.grads.get(parameter), parameter.grad
+            if direct is not None and grad is not None:
+                grad.add_(direct)
+            elif direct is not None:
+                grad = self._direct_grads.setdefault(parameter, direct).copy_(direct)
+            elif parameter not in reached:
+                continue
+            parameter.grad = grads[parameter] = grad
+        key = captured, *map(id, grads)
+        if self._usable and key not in self._applies and len(self._applies) < _MAX_APPLY_GRAPHS:
+            self._applies[key] = self._capture_apply(grads)
+        self._apply = self._applies.get(key) if self._usable else None
+
+
+class _Halves(EagerUpdateStep):
+    """The gradient of PPO's own terms, with a pause in each micro-batch for the others. It is only ever traced."""
+
+    handovers: list[Handover]
+    reach: set[Tensor]
+    """The parameters on which PPO's own terms depend."""
+    is_repeatable = False
+    """Whether running the networks draws no random numbers and changes no state, so that it may be done at any time."""
+
+    def __init__(self, inputs: PhaseInputs, context: EngineContext, foreseen: Collection[str]) -> None:
+        super().__init__(inputs, context.networks, context.variant, context.micro_batch_size)
+        self.foreseen = set(foreseen)
+        self.coefficients = self._coefficients
+
+    def try_repeating(self, indices: Tensor) -> None:
+        with self._networks.trial() as trial:
+            source = self._source(indices, self._advantages(indices))
+            for name in ("critic", "distribution"):
+                result_of(source, name)
+            self.is_repeatable = not trial.had_effects()
+
+    def source_for(self, handover: Handover, on_miss: Callable[[str], None]) -> HandoverSource:
+        given = self._networks, self.inputs.samples, handover.indices, handover.advantage.clone(), self._trains_trunk
+        repeat = partial(EagerBatchSource, *given) if self.is_repeatable else None
+        return HandoverSource(given, handover, self.trained, repeat, on_miss)
+
+    def _accumulate(self, indices: Tensor, advantage: Tensor, share: float) -> dict[int, Tensor]:
+        source = self._source(indices, advantage)
+        batch = Batch(source, self._coefficients)
+        losses = self._variant.losses(batch, self.inputs.phase.terms - self._variant.custom_terms, None)
+        loss = weighted_sum(losses, batch)
+        stats = self._statistics(batch, losses, loss)
+        results = source.computed()
+        early = sorted(self.foreseen - results.keys()) if self.is_repeatable else []
+        results |= {name: result_of(source, name) for name in early}
+        handover, starts = Handover.of(results, early, indices, advantage, share)
+        self.handovers.append(handover)
+        self.reach |= parameters_behind(loss)
+        pause([derivative for _, derivative in starts])
+        starts += [(loss, torch.full_like(loss, share))] if loss.requires_grad else []
+        if starts and self.trained:
+            outputs, derivatives = zip(*starts, strict=True)
+            torch.autograd.backward(outputs, derivatives, inputs=None if self._trains_all else self.trained)
+        return stats

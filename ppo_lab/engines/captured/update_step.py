@@ -1,0 +1,232 @@
+"""The captured minibatch step: one graph computes the gradient, and a second clips and applies it.
+
+They are two so that the loop can check `target_kl`, and average the gradient over ranks, in between.
+"""
+
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from inspect import isfunction
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_lab.capture.backend import Capturable
+from ppo_lab.capture.graph import Graph
+from ppo_lab.capture.guard import Guard, same_value
+from ppo_lab.capture.search import Scope
+from ppo_lab.compiler.dispatch import place_of
+from ppo_lab.engines.captured.cache import GraphCache
+from ppo_lab.engines.captured.optimizers import CapturedApply
+from ppo_lab.engines.captured.short_gradient import ShortUpdateStep
+from ppo_lab.engines.eager import EagerUpdateStep
+from ppo_lab.engines.interface import EngineContext, PhaseInputs
+from ppo_lab.engines.optimizer_state import is_plain, require_cleared_gradients
+from ppo_lab.fields import cycled
+from ppo_lab.hooks import methods_in
+from ppo_lab.utils.trees import leaves
+
+# A batch size that keeps changing must not fill the device with graphs.
+_MAX_SIZES = 8
+
+
+class GradientGraph:
+    """The captured gradient for one size of minibatch."""
+
+    def __init__(self, graph: Graph, indices: Tensor, reached: list[Tensor], as_arrays: bool) -> None:
+        """Its outputs start with the statistics, and the gradients of the `reached` parameters."""
+        self.graph = graph
+        stats, *grads = graph.outputs
+        self.indices: Any = indices.numpy() if as_arrays else indices
+        self.stats: Any = stats.numpy() if as_arrays else stats
+        self.grads = dict(zip(reached, grads, strict=False))
+
+
+class CapturedUpdateStep:
+    """The `UpdateStep` of one phase. It is reused for as long as `follow` says that its graphs fit."""
+
+    budget_kind = "update"
+
+    def __init__(self, inputs: PhaseInputs, cache: GraphCache, context: EngineContext) -> None:
+        require_cleared_gradients(inputs)
+        self._cache, self._variant, self._budget = cache, context.variant, context.budget
+        self._micro_batch_size = context.micro_batch_size
+        self._as_arrays = not cache.backend.for_gpu  # NumPy slices and copies so few numbers several times quicker
+        kind = ShortUpdateStep if cache.backend.for_gpu else EagerUpdateStep
+        self._eager = kind(inputs, cache.networks, context.variant, context.micro_batch_size)
+        self.names = self._eager.names
+        self._gradients: dict[int, GradientGraph] = {}
+        self._applies: dict[object, CapturedApply] = {}
+        self._settings = Guard.of_value(self._read_settings)
+        self._custom = context.variant.custom_terms_of(inputs.phase)
+        if self._custom:
+            _ = cache.networks.old_weights  # made outside of any capture
+
+    @property
+    def graph(self) -> Graph | None:
+        """One of its gradient graphs. They all run the same code."""
+        return next((each.graph for each in self._gradients.values()), None)
+
+    def audit(self) -> None:
+        """Look for hazards without capturing."""
+        self._cache.audit(self._capturable(self._eager.order(self._eager.inputs.samples.indices)))
+
+    def follow(self, inputs: PhaseInputs) -> bool:
+        """Take over the next update's numbers and loss function. Returns whether the graphs still fit its inputs."""
+        require_cleared_gradients(inputs)
+        self._use(inputs)
+        if not _same_function(self._eager.given.phase_loss, inputs.phase.loss):
+            self._eager.given.phase_loss = inputs.phase.loss
+        if not all(apply.fits() for apply in self._applies.values()):
+            self._budget.spend("optimizer")
+            return False
+        return not self._settings.changed() and len(self._gradients) <= _MAX_SIZES
+
+    def start(self, inputs: PhaseInputs) -> None:
+        """Capture any size of minibatch that is new, unless the sizes keep changing."""
+        size, total = inputs.samples.minibatches(inputs.phase.batch_size)
+        sizes = [size, total % size or size]
+        if inputs.phase.data is not None:  # its length may differ in each update, so a short minibatch is not captured
+            sizes = [size] if size == inputs.phase.batch_size else []
+        new = [each for each in dict.fromkeys(sizes) if each not in self._gradients]
+        if new and self._gradients:
+            self._budget.spend("minibatch")
+        for each in () if self._gradients and self._budget.is_spent("minibatch") else new:
+            self._use(_with_room_to_round(inputs))
+            with torch.enable_grad():
+                self._capture(self._eager.order(cycled(inputs.samples.indices, each)).clone())
+            self._use(inputs)
+        for apply in self._applies.values():
+            apply.follow_rates()
+        self._usable = dict(self._gradients)
+        self._apply: CapturedApply | None = None
+        self._watched: list[Guard] = []
+        self._watches_networks = False
+        self._has_users_optimizer = not all(map(is_plain, inputs.optimizers))
+        if self._has_users_optimizer:
+            self._watch(networks=True)
+
+    def order(self, indices: Any) -> Any:
+        return np.asarray(indices) if self._as_arrays else self._eager.order(indices)
+
+    def gradient(self, indices: Any) -> Any:
+        if (captured := self._usable.get(len(indices))) is None:
+            self._apply = None
+            stats = self._eager.gradient(self._eager.order(indices))
+            self._drop_if_outdated()
+            return stats.numpy() if self._as_arrays else stats
+        captured.indices[:] = indices
+        return self._replay(captured)
+
+    def grads(self) -> list[Tensor]:
+        return self._eager.grads()
+
+    def apply(self) -> None:
+        if self._apply is not None and self._watches_networks:
+            self._apply.follow_rates()
+        (self._apply or self._eager.apply)()
+        if self._has_users_optimizer:
+            self._drop_if_outdated()
+
+    def finish(self) -> Tensor:
+        return self._eager.finish()
+
+    def _use(self, inputs: PhaseInputs) -> None:
+        self._eager.follow(inputs)
+
+    def _replay(self, captured: GradientGraph) -> Any:
+        if (apply := self._applies[captured]) is not self._apply or self._watches_networks:
+            self._apply = apply
+            apply.bind_grads()
+        captured.graph.replay()
+        return captured.stats.copy() if self._as_arrays else captured.stats.clone()
+
+    def _capture(self, indices: Tensor) -> None:
+        graph = self._cache.capture(self._capturable(indices), "update")
+        captured = self._gradients[len(indices)] = GradientGraph(graph, indices, self._reached, self._as_arrays)
+        self._applies[captured] = self._capture_apply(captured.grads)
+
+    def _capture_apply(self, grads: Mapping[Tensor, Tensor]) -> CapturedApply:
+        return CapturedApply(self._eager, grads, self._cache, fuses=not self._budget.is_spent("optimizer"))
+
+    def _traced(self, indices: Tensor) -> list[Tensor]:
+        """The function that a gradient graph replays."""
+        stats = self._eager.gradient(indices)
+        self._reached = [parameter for parameter in self._eager.trained if parameter.grad is not None]
+        return [stats, *self._eager.grads()]
+
+    def _scope(self) -> Scope:
+        owners = (*self._variant.parts, *self._variant.owned.modules(), self._eager.given)
+        return self._cache.networks.scope(*owners, methods=methods_in("loss") if self._custom else ())
+
+    def _capturable(self, indices: Tensor) -> Capturable:
+        samples = [indices[: self._micro_batch_size]]
+        capturable = self._cache.capturable(lambda: self._traced(indices), self._scope(), samples=samples)
+
+        def context() -> AbstractContextManager[Any]:
+            if self._cache.backend.device.type == "cuda":
+                policy = self._cache.networks.policy
+                _renew_gradient_accumulators([*policy.parameters(), *self._variant.owned.parameters()])
+            return capturable.context()
+
+        return replace(capturable, context=context)
+
+    def _watch(self, networks: bool) -> None:
+        """Other code will run between the replays. If it changes what they have frozen, plain torch ends the update.
+
+        That code can change the Python values that the user's layers read, and perhaps the `networks` themselves.
+        """
+        if not self._watched and self.graph is not None and self.graph.runs_users_code:
+            self._watched.append(self.graph.users_reads)
+        if networks and not self._watches_networks:
+            self._watches_networks = True
+            self._watched += [self._settings, self._cache.networks.guard()]
+
+    def _drop_if_outdated(self) -> None:
+        """Call this after that code has run."""
+        if any(guard.changed() for guard in self._watched):
+            self._usable = {}
+
+    def _read_settings(self) -> list[Any]:
+        """Everything about the inputs that the gradient graphs have frozen."""
+        samples, phase = self._eager.inputs.samples, self._eager.inputs.phase
+        stored = [leaf for field in samples.fields.values() for leaf in leaves(field)]
+        return [
+            list(map(place_of, (*stored, *phase.parameters))),
+            [parameter.requires_grad for parameter in phase.parameters],
+            list(map(id, phase.clip_apart)),
+            [*samples.fields, samples.missing, samples.shape, self._cache.modes()],
+        ]
+
+
+def _with_room_to_round(inputs: PhaseInputs) -> PhaseInputs:
+    """The inputs for checking a capture. With a clip range of 0, rounding would decide which samples are clipped."""
+    ranges = {name: 0.2 for name in ("clip_range", "clip_range_vf") if getattr(inputs.coefficients, name) == 0}
+    return replace(inputs, coefficients=replace(inputs.coefficients, **ranges))
+
+
+def _renew_gradient_accumulators(parameters: Iterable[Tensor]) -> None:
+    """Make autograd forget the stream on which each parameter was last used.
+
+    The node that accumulates a parameter's gradient runs on the stream where it was made, and lives as long as any
+    graph that leads to it: a loss from pre-training, say, or gSDE's noise. On the default stream it breaks a capture.
+    Torch makes a new node when a parameter's dtype changes, so change it and change it back.
+    """
+    for parameter in parameters:
+        if parameter.requires_grad:
+            data = parameter.data
+            parameter.data = data.new_empty(0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64)
+            parameter.data = data
+
+
+def _same_function(one: Any, other: Any) -> bool:
+    """Whether two functions do the same. A `lambda` in `phases` is a new object in each update."""
+    if not (isfunction(one) and isfunction(other)) or one.__code__ is not other.__code__:
+        return bool(one == other)
+    held = [
+        [*(cell.cell_contents for cell in each.__closure__ or ()), *(each.__defaults__ or ()), each.__kwdefaults__]
+        for each in (one, other)
+    ]
+    return all(map(same_value, *held))

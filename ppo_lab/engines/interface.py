@@ -1,0 +1,163 @@
+"""What collection and the update ask of an engine.
+
+An engine runs the networks in one particular way, such as plain torch, compiled code or CUDA graphs. Its work has
+three stages, and each stage may go to another engine: "act", "values" (with the advantages) and "update".
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Generator, Tensor
+from torch.optim import Optimizer
+
+from ppo_lab.capture.budget import RecaptureBudget
+from ppo_lab.fields import FlatRollout
+from ppo_lab.maths import GaeInputs
+from ppo_lab.policy.actor_critic import ActorCritic
+from ppo_lab.utils.trees import Tree
+from ppo_lab.variant.batch import Coefficients
+from ppo_lab.variant.combined import CombinedVariant
+from ppo_lab.variant.phase import Phase
+
+# A minibatch's statistics are a vector that starts with these. What a variant logs follows them.
+STATS = ("policy_gradient_loss", "value_loss", "entropy_loss", "approx_kl", "clip_fraction", "loss")
+POLICY_LOSS, VALUE_LOSS, ENTROPY_LOSS, KL, CLIP_FRACTION, LOSS = range(len(STATS))
+STAT_OF_TERM = {"surrogate": POLICY_LOSS, "value": VALUE_LOSS, "entropy": ENTROPY_LOSS}
+
+ActOutput = dict[str, Any]
+"""One step's fields that are `from_policy`, as (n_envs, ...) arrays. A recurrent policy adds its `NEXT_STATES`.
+
+The caller may keep and change those and the "actions". The rest are valid until the next call. "values" is absent if
+they are computed later. An engine may add "observations": its copy on the device, which spares the buffer an upload.
+"""
+
+
+@dataclass(frozen=True)
+class EngineContext:
+    """Everything that an engine is built from. `EngineSelector` builds new engines when any of it changes."""
+
+    networks: ActorCritic
+    variant: CombinedVariant
+    automatic: bool
+    """Whether the user asked for `engine="auto"`, so that another engine takes over a stage that this one refuses."""
+    n_envs: int
+    batch_size: int
+    """The model's setting when the engines were chosen. It serves only to choose them."""
+    max_steps: int
+    rollout_bytes: int
+    micro_batch_size: int | None
+    chunk_size: int
+    """The most observations that `Engine.values` is given at once."""
+    defers_values: bool
+    """Whether values may be computed after collection. For that, the critic must give the same later, in any batch."""
+    values_with_acting: bool
+    """Whether acting must also return the values."""
+    budget: RecaptureBudget
+    """It outlives the engines, since a change to the policy counts against it too."""
+
+
+@dataclass(frozen=True, eq=False)
+class PhaseInputs:
+    """What an engine needs to run one phase of one update."""
+
+    phase: Phase
+    optimizers: tuple[Optimizer, ...]
+    samples: FlatRollout
+    coefficients: Coefficients[float]
+
+
+class DeviceStep(Protocol):
+    """One step of tensor environments, which an engine runs together with the policy."""
+
+    observations: Tree
+    generator: Generator
+    """The one that the environments draw from."""
+    users_code: Sequence[object]
+    """The environment, if it is not one of ours."""
+
+    def store_inputs(self) -> Tree:
+        """Returns what the policy acts on."""
+
+    def advance(self, outputs: Mapping[str, Tensor]) -> None:
+        """Step the environments with the policy's outputs, and store the transition."""
+
+    def settings(self) -> Any:
+        """The Python values that a captured step would freeze."""
+
+
+class UpdateStep(Protocol):
+    """An engine's gradient step for one phase. The minibatch loop calls `gradient` and then `apply`, over and over."""
+
+    names: list[str]
+    """The name of each entry in the statistics. The list grows when a variant logs a new name."""
+
+    def order(self, indices: Any) -> Any:
+        """Convert an epoch's sample indices to the type whose slices `gradient` takes."""
+
+    def gradient(self, indices: Any) -> Any:
+        """Compute a minibatch's gradient. Returns its statistics as a vector, without waiting for the device."""
+
+    def grads(self) -> list[Tensor]:
+        """That gradient. Data-parallel training averages it in place."""
+
+    def apply(self) -> None:
+        """Clip that gradient and step the optimizers."""
+
+    def finish(self) -> Any:
+        """Called after the last step. Other code may read the weights and the optimizers' state only after this.
+
+        Returns a vector of two sums over the steps: of the gradient's norm before clipping, and of the steps clipped.
+        """
+
+
+class Engine(ABC):
+    """The base class of `EagerEngine` and `CapturedEngine`. Only `EngineSelector` calls them.
+
+    The constructor or any method may raise `UnsupportedError`, which hands the stage to the next engine.
+    """
+
+    follows_policy = False
+    """Whether it calls the policy's modules every time, so that a change to them applies without a new engine."""
+    needs_device_storage = False
+    """Whether its update needs the rollout on the device, at addresses that stay the same."""
+
+    def __init__(self, context: EngineContext) -> None:
+        self.context = context
+        self.networks = context.networks
+
+    @abstractmethod
+    def check(self, stage: str, trial_inputs: Sequence[PhaseInputs]) -> None:
+        """Raise `UnsupportedError` if this engine cannot run the stage. `trial_inputs` hold made-up samples."""
+
+    def check_rollout_step(self, device_step: DeviceStep) -> None:  # noqa: B027
+        """Raise `UnsupportedError` if `rollout_step` cannot run with these tensor environments."""
+
+    def start_rollout(self) -> None:  # noqa: B027
+        """Called before each rollout, to notice what has changed since the last."""
+
+    def running(self) -> AbstractContextManager[None]:
+        """A context around each stage, for settings of the whole process."""
+        return nullcontext()
+
+    @abstractmethod
+    def act(self, observations: Tree) -> ActOutput:
+        """Sample actions for (n_envs, ...) NumPy observations, or `Inputs` that hold them."""
+
+    @abstractmethod
+    def rollout_step(self, device_step: DeviceStep) -> None:
+        """Act on `device_step.store_inputs()`, and pass the result to `device_step.advance`."""
+
+    @abstractmethod
+    def values(self, observations: Tree) -> Tensor:
+        """(n,) values of observations, or of `Inputs`, that are given as tensors."""
+
+    @abstractmethod
+    def advantages(self, rollout: GaeInputs) -> Tensor:
+        """(steps, n_envs) generalized advantage estimates, on the rollout's device."""
+
+    @abstractmethod
+    def update_step(self, inputs: PhaseInputs) -> UpdateStep:
+        """The gradient step for these inputs. An engine may return the same object for a phase in every update."""

@@ -1,0 +1,152 @@
+"""Collects from tensor environments, which step on the training device."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppo_lab.engines.selector import EngineSelector
+from ppo_lab.envs.tensor.batched import infos_of
+from ppo_lab.errors import NanOutputs
+from ppo_lab.policy.action_parts import choices_of
+from ppo_lab.policy.masking import MaskCheck
+from ppo_lab.policy.sequences import to_rnn_states
+from ppo_lab.policy.spaces import SpaceTranslation
+from ppo_lab.settings.rules import as_number
+from ppo_lab.training.model import Model
+from ppo_lab.training.rollout.callbacks import Lazy
+from ppo_lab.training.rollout.finite import FiniteCheck, bad_number, first_bad
+from ppo_lab.training.rollout.state import CollectionState
+from ppo_lab.training.rollout.tensor_buffer import TensorBuffer
+from ppo_lab.utils.memory import upload
+from ppo_lab.utils.trees import Tree, to_numpy, tree_map
+
+# A rollout of 100,000 environments can end as many episodes. Evenly spaced ones are reported, up to this number.
+_MAX_REPORTED_EPISODES = 1000
+
+
+class DeviceCollector:
+    """The `Collector` of one rollout on a `TensorVecEnv`.
+
+    The engine runs the policy and `DeviceRolloutStep` together, and the host only counts the steps. It waits for the
+    device only when the rollout ends, a callback reads `locals`, or the stopping rule needs `dones`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        buffer: TensorBuffer,
+        engines: EngineSelector,
+        check: FiniteCheck,
+        state: CollectionState,
+        translation: SpaceTranslation,
+    ) -> None:
+        self._model, self._buffer, self._engines, self._check = model, buffer, engines, check
+        self._state, self._to_env = state, translation.to_env
+        self._device_step = buffer.device_step(model, model._last_obs)
+        self._timesteps = [model.num_timesteps]  # before the first step, and after each
+        # At a reset, VecNormalize turns one infinity into NaN for every replica. This checks its raw input too.
+        check.step(model._last_obs, None, model.num_timesteps)
+        self._device_step.start(model._last_obs, model._last_episode_starts, state.lstm_states)
+
+    def step(self, active: np.ndarray | None) -> int:
+        if active is not None and (mask := self._device_step.active) is not None:
+            mask.copy_(upload(torch.from_numpy(active), mask.device))
+        self._engines.rollout_step(self._device_step)
+        taken = self._buffer.n_envs if active is None else int(np.count_nonzero(active))
+        self._timesteps.append(self._timesteps[-1] + taken)
+        return taken
+
+    def locals(self) -> dict[str, Any]:
+        """Each entry is a copy that is made when it is read. The step is stored already, so edits have no effect."""
+        device_step, buffer, step = self._device_step, self._buffer, self._buffer.pos
+        device_step.env.save()  # the callback may evaluate, and then needs the normaliser's current statistics
+
+        def actions() -> Tensor:
+            space: Any = buffer.action_space
+            stored = torch.as_tensor(buffer.actions[step]).view(-1, *space.shape)
+            return stored.to(torch.float32 if hasattr(space, "low") else torch.int64)
+
+        def observations() -> Tree:
+            stored = buffer.observations_between(step, step + 1)
+            return tree_map(lambda old, new: old.view_as(new).clone(), stored, device_step.observations)
+
+        computed: dict[str, Callable[[], Any]] = {
+            "actions": lambda: to_numpy(actions()),
+            "clipped_actions": lambda: self._to_env(to_numpy(device_step.within_bounds(actions()))),
+            "new_obs": lambda: to_numpy(device_step.observations),
+            "rewards": lambda: to_numpy(device_step.transition(step).rewards),
+            "dones": lambda: to_numpy(device_step.transition(step).dones),
+            "infos": lambda: infos_of(device_step.transition(step), 0.0),
+            "obs_tensor": observations,
+            "values": lambda: buffer.values[step, :, None].clone(),
+            "log_probs": lambda: torch.as_tensor(buffer.log_probs[step]).clone(),
+        }
+        if "action_masks" in buffer.input_fields:
+            computed["action_masks"] = lambda: to_numpy(buffer.action_masks[step])
+        if (states := device_step.lstm_states) is not None:
+            computed["lstm_states"] = lambda: to_rnn_states(states.clone())
+            computed["episode_starts"] = lambda: torch.as_tensor(buffer.episode_starts[step]).clone()
+        return {"n_steps": step} | {name: Lazy(compute) for name, compute in computed.items()}
+
+    def commit(self) -> None:
+        self._buffer.commit_step(as_number(self._model.gamma))
+
+    def dones(self) -> np.ndarray:
+        return to_numpy(self._device_step.episode_starts)
+
+    def last_inputs(self) -> Tree:
+        return self._device_step.critic_inputs()
+
+    def finish(self) -> None:
+        """Bring the model and the wrappers up to date, check the rollout, and report the episodes that ended."""
+        model, device_step = self._model, self._device_step
+        device_step.env.save()
+        model._last_obs, model._last_episode_starts = to_numpy(device_step.observations), self.dones()
+        if device_step.lstm_states is not None:
+            self._state.lstm_states = to_numpy(device_step.lstm_states)
+        if "action_masks" in self._buffer.input_fields:
+            self._require_a_choice()
+        self._require_finite()
+        ended = device_step.episode_lengths[: len(self._timesteps) - 1].nonzero()
+        if len(ended) > (most := _MAX_REPORTED_EPISODES):
+            ended = ended[torch.arange(most, device=ended.device) * len(ended) // most]
+        steps, envs = ended.unbind(1)
+        columns = steps, envs, device_step.episode_returns[steps, envs], device_step.episode_lengths[steps, envs]
+        assert model.ep_info_buffer is not None
+        for step, env, total, length in zip(*(column.tolist() for column in columns), strict=True):
+            model.ep_info_buffer.append({"r": total, "l": length})
+            if self._state.episodes is not None:
+                self._state.episodes.write(self._timesteps[step + 1], env, total, length)
+
+    def _require_a_choice(self) -> None:
+        """Raise for the first mask that allowed nothing."""
+        space, masks = self._model.action_space, self._buffer.action_masks[: len(self._timesteps) - 1]
+        allowed = torch.stack([part.any(2).all(1) for part in masks.split(choices_of(space), 2)]).all(0)
+        for step in (~allowed).nonzero()[:1].flatten().tolist():
+            MaskCheck(space).require_a_choice(to_numpy(masks[step]), f"at step {self._timesteps[step]}")
+
+    def _require_finite(self) -> None:
+        """Nothing was checked while the steps ran. Report the earliest bad number, since it caused any later ones."""
+        steps, device_step = len(self._timesteps) - 1, self._device_step
+        observations, rewards = device_step.stored(steps)
+        last = tree_map(lambda leaf: leaf[None], device_step.observations)
+        # Each part comes with the number of steps that had been taken when its first entry arose.
+        parts = [("observation", observations, 0), ("observation", last, steps), ("reward", rewards, 1)]
+        found = [(first + bad[0][0], what, bad[0][1], bad[1]) for what, x, first in parts if (bad := first_bad(x, 2))]
+        if device_step.time_limit:
+            cut_steps, cut_envs, finals = device_step.truncations(0, steps)
+            if bad := first_bad(finals):
+                found.append((int(cut_steps[bad[0][0]]) + 1, "final observation", int(cut_envs[bad[0][0]]), bad[1]))
+        if (bad := first_bad(self._buffer.log_probs[:steps], 2)) and math.isnan(bad[1]):
+            (step, env), _ = bad
+            if all(taken > step for taken, *_ in found):  # no bad number from the environments came before
+                raise NanOutputs(env)
+        for taken, what, env, value in sorted(found, key=lambda each: each[:2]):
+            error = bad_number(what, value, env, self._timesteps[taken])
+            if what == "reward" or (what == "observation" and first_bad(self._buffer.log_probs[:steps])):
+                raise error
+            self._check.bad_observation(error)

@@ -1,0 +1,143 @@
+"""Makes the `Rollout` that a variant's hooks read, from the buffer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppo_lab.errors import UsageError
+from ppo_lab.policy.actor_critic import ActorCritic
+from ppo_lab.training.rollout.buffer import Buffer
+from ppo_lab.training.rollout.values import in_chunks
+from ppo_lab.utils.trees import Inputs, Tree, tree_map
+from ppo_lab.variant.rollout import NamedTensors, Rollout
+
+_FROM_BUFFER = (
+    *("observations", "next_observations", "actions", "log_probs", "terminated", "truncated", "stepped", "valid"),
+    *("bootstrap", "infos", "advantages", "returns", "action_masks", "lstm_states", "episode_starts"),
+)
+
+
+def rollout_of(buffer: Buffer, networks: ActorCritic, **known: Tensor | None) -> Rollout:
+    """`known` are fields that differ from the buffer's. One that is None does not exist yet."""
+    inputs = buffer.gae_inputs()
+    rewards, values, next_values, dones = (each.to(networks.device, copy=True) for each in inputs[:4])
+    source = BufferSource(buffer, networks, dones.clone(), known)
+    extras = NamedTensors("extra", buffer.details.extras)
+    return Rollout(rewards, values, next_values, dones, inputs.gamma, inputs.gae_lambda, extras, source)
+
+
+class BufferSource:
+    """The `RolloutSource` that copies each field from the buffer when it is first read.
+
+    If a variant still holds the rollout when the buffer is about to be overwritten, `detach` copies the rest.
+    """
+
+    def __init__(self, buffer: Buffer, networks: ActorCritic, dones: Tensor, known: dict[str, Any]) -> None:
+        self._buffer, self._networks, self._dones = buffer, networks, dones
+        self._fields = known
+        self._cuts = buffer.details.joined_bootstraps(networks.device)
+        buffer.details.readers.add(self)
+
+    def read(self, name: str) -> Any:
+        if (field := self._made(name)) is None and name != "action_masks":
+            raise UsageError(f"Rollout.{name} has not been computed yet. It exists from adjust_advantages on.")
+        return field
+
+    def copy_results(self) -> None:
+        """Call this before the advantages are computed again."""
+        for name in ("advantages", "returns"):
+            self._made(name)
+
+    def detach(self) -> None:
+        for name in _FROM_BUFFER:
+            self._made(name)
+        vars(self).pop("_buffer", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.detach()
+        return vars(self)
+
+    def _made(self, name: str) -> Any:
+        if name not in self._fields:
+            make = getattr(self, f"_{name}", None)
+            self._fields[name] = self._copy(getattr(self._buffer, name)) if make is None else make()
+        return self._fields[name]
+
+    def _copy(self, field: Any) -> Any:
+        return tree_map(lambda leaf: torch.as_tensor(leaf).to(self._networks.device, copy=True), field)
+
+    def _observations(self) -> Tree:
+        flat = self._buffer.observations_between(0, len(self._dones))
+        return self._copy(tree_map(lambda leaf: leaf.unflatten(0, self._dones.shape), flat))
+
+    def _next_observations(self) -> Tree:
+        details = self._buffer.details
+
+        def shifted(now: Tensor, last: Any) -> Tensor:
+            return torch.cat([now[1:], torch.as_tensor(last).to(now).reshape(1, *now.shape[1:])])
+
+        following = tree_map(shifted, self._observations(), Inputs.of(details.last_inputs).observations)
+        if (ended := self._buffer.final_observations()) is not None:
+            steps, envs, finals = ended
+
+            def put(leaf: Tensor, final: Any) -> None:
+                leaf[steps, envs] = torch.as_tensor(final).to(leaf).reshape(-1, *leaf.shape[2:])
+
+            tree_map(put, following, finals)
+        return following
+
+    def _actions(self) -> Tensor:
+        actions = self._copy(self._buffer.actions)
+        return actions.long()[..., 0] if self._networks.discrete_actions else actions.float()
+
+    def _action_masks(self) -> Tensor | None:
+        return self._copy(self._buffer.action_masks) if self._networks.mask_size else None
+
+    def _lstm_states(self) -> Tensor | None:
+        """Those before each step, and those after the last."""
+        if not self._networks.lstm_state_shape:
+            return None
+        last = self._buffer.details.last_inputs.lstm_states
+        return torch.cat([self._copy(self._buffer.lstm_states), self._copy(last)[None]])
+
+    def _stepped(self) -> Tensor:
+        stepped = self._buffer.details.stepped
+        return torch.ones_like(self._dones) if stepped is None else self._copy(stepped)
+
+    def _terminated(self) -> Tensor:
+        return self._dones & self._stepped() & ~self._truncated()
+
+    def _truncated(self) -> Tensor:
+        truncated = torch.zeros_like(self._dones)
+        if self._cuts is not None:
+            truncated[self._cuts.steps, self._cuts.envs] = True
+        return truncated
+
+    def _bootstrap(self) -> Tensor:
+        bootstrap = torch.zeros_like(self._dones, dtype=torch.float32)
+        if self._cuts is not None:
+            bootstrap[self._cuts.steps, self._cuts.envs] = self._cuts.added
+        return bootstrap
+
+    def _infos(self) -> NamedTensors:
+        infos = {key: self._copy(each[: len(self._dones)]) for key, each in self._buffer.details.infos.items()}
+        return NamedTensors("key of info_keys", infos)
+
+    def _critic_latent(self) -> Tensor:
+        if (states := self._made("lstm_states")) is None:
+            return self._latent_of(self.read("observations"))
+        return self._latent_of(Inputs(self.read("observations"), None, states[:-1], self._made("episode_starts")))
+
+    def _next_critic_latent(self) -> Tensor:
+        if (states := self._made("lstm_states")) is None:
+            return self._latent_of(self.read("next_observations"))
+        no_starts = states.new_zeros(self._dones.shape)
+        return self._latent_of(Inputs(self.read("next_observations"), None, states[1:], no_starts))
+
+    def _latent_of(self, inputs: Tree) -> Tensor:
+        networks = self._networks
+        with networks.evaluating():
+            flat = tree_map(lambda leaf: leaf.flatten(0, 1), inputs)
+            latent = in_chunks(lambda chunk: networks.latent(chunk, "critic"), flat, networks.chunk_size)
+        return latent.unflatten(0, self._dones.shape)

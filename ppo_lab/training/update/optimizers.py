@@ -1,0 +1,209 @@
+"""The optimizers of an update's phases. Each lasts from update to update, under its phase's name."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.utils import update_learning_rate
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ppo_lab.errors import UsageError, describe
+from ppo_lab.training.update.usage import ParameterUsage
+from ppo_lab.variant.phase import MAIN, Phase
+
+
+@dataclass
+class _OwnOptimizer:
+    """An optimizer that `PhaseOptimizers` made, with the arguments that it was made from."""
+
+    optimizer: Optimizer
+    kind: Any
+    kwargs: dict[str, Any]
+    parameters: list[Tensor]
+
+
+class PhaseOptimizers:
+    """Hands out the optimizers for each phase, and owns all of them but `policy.optimizer`.
+
+    The phase "main" steps with `policy.optimizer`, which lists only the policy's parameters, so that plain SB3 can load
+    it. A variant's own parameters get a second optimizer of the same kind, named "variant". Every other phase gets its
+    own.
+    """
+
+    def __init__(self, policy: ActorCriticPolicy, before_setup: Sequence[Tensor], held: Sequence[Tensor]) -> None:
+        """Also fits `policy.optimizer` to the layers that a variant's `setup` has added and removed.
+
+        `before_setup` are the policy's parameters before that, and `held` are those that the variant has as attributes.
+        """
+        self.added_to_critic: set[Tensor] = set()
+        """The variant's parameters that only the value loss uses. The first release listed them with the actor's."""
+        self.gradient_steps = 0
+        """How many steps all phases have taken together."""
+        self.updates = 0
+        """How many updates have finished."""
+        self.usage = ParameterUsage()
+        self._made: dict[str, _OwnOptimizer] = {}
+        self._loaded: dict[str, dict[str, Any]] = {}
+        # These lists serve to load files of the first release. There, the policy's optimizer lacks the layers that
+        # `setup` added, and a layer that both the policy and the variant hold is listed twice.
+        self._unfitted, self._held = _parameters_of(policy.optimizer), list(held)
+        self._with_repeats = [*policy.parameters(), *held]
+        fit_to_layers(policy.optimizer, list(policy.parameters()), set(before_setup))
+
+    def for_phase(
+        self, phase: Phase, policy: ActorCriticPolicy, variant_parameters: Sequence[Tensor]
+    ) -> tuple[Optimizer, ...]:
+        """The optimizers that step in this phase, set to its learning rate."""
+        kind, kwargs = optimizer_settings(policy)
+        if phase.name != MAIN or phase.optimizer is not kind or phase.optimizer_kwargs != kwargs:
+            return self._own(phase.name, phase, list(phase.parameters))
+        if phase.learning_rate != float(policy.optimizer.param_groups[0]["lr"]):  # else groups keep their own rates
+            update_learning_rate(policy.optimizer, phase.learning_rate)
+        of_variant = set(variant_parameters)
+        if "variant" in self._loaded:
+            self._migrate_held_layers(phase, policy.optimizer, of_variant)
+        return (policy.optimizer, *self._own("variant", phase, [p for p in phase.parameters if p in of_variant]))
+
+    def all(self, policy: ActorCriticPolicy) -> list[Optimizer]:
+        """`policy.optimizer`, and every optimizer that a phase has needed so far."""
+        return [policy.optimizer, *(made.optimizer for made in self._made.values())]
+
+    def by_name(self, policy: ActorCriticPolicy) -> dict[str, Optimizer]:
+        return {MAIN: policy.optimizer} | {name: made.optimizer for name, made in self._made.items()}
+
+    def state_dict(self) -> dict[str, dict[str, Any]]:
+        return self._loaded | {
+            name: {"kind": type(made.optimizer).__name__, "state": made.optimizer.state_dict()}
+            for name, made in self._made.items()
+        }
+
+    def load_state_dict(self, saved: Mapping[str, dict[str, Any]]) -> None:
+        """Keep the saved states. Each is loaded when a phase first asks for its optimizer."""
+        self._made, self._loaded = {}, dict(saved)
+
+    def migrate_policy_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """Convert a first-release state of `policy.optimizer`, which lacks the layers that `setup` added."""
+        moments = _moments(saved, self._unfitted)
+        if moments is None or list(map(id, self._unfitted)) == list(map(id, _parameters_of(optimizer))):
+            return saved
+        groups = zip(saved["param_groups"], optimizer.state_dict()["param_groups"], strict=True)
+        return {
+            "state": _by_position(moments, optimizer),
+            "param_groups": [old | {"params": new["params"]} for old, new in groups],
+        }
+
+    def _own(self, name: str, phase: Phase, parameters: list[Tensor]) -> tuple[Optimizer, ...]:
+        """The optimizer of this name, if it has parameters.
+
+        It is made anew when its class, keywords or parameters change.
+        """
+        if not parameters:
+            return ()
+        made = self._made.get(name)
+        same_parameters = made is not None and list(map(id, made.parameters)) == list(map(id, parameters))
+        if made is None or not same_parameters or (made.kind, made.kwargs) != (phase.optimizer, phase.optimizer_kwargs):
+            optimizer = _build(name, phase, parameters)
+            if made is not None and made.kind is phase.optimizer:
+                optimizer.state.update({p: made.optimizer.state[p] for p in parameters if p in made.optimizer.state})
+            self._load_saved_state(name, optimizer, parameters)
+            made = self._made[name] = _OwnOptimizer(
+                optimizer, phase.optimizer, dict(phase.optimizer_kwargs), parameters
+            )
+        update_learning_rate(made.optimizer, phase.learning_rate)
+        return (made.optimizer,)
+
+    def _load_saved_state(self, name: str, optimizer: Optimizer, parameters: list[Tensor]) -> None:
+        """Load the saved moments, if they are from an optimizer of this class. Its settings come from the phase."""
+        if (saved := self._loaded.get(name)) is None or saved["kind"] != type(optimizer).__name__:
+            return
+        older = [parameter for parameter in parameters if parameter not in self.added_to_critic]
+        if name == "variant":
+            older = [parameter for parameter in self._held if parameter in {*parameters, *self.added_to_critic}]
+        for listed in (parameters, older, self._listed_with_repeats(older)):
+            if (moments := _moments(saved["state"], listed)) is not None:
+                optimizer.load_state_dict(optimizer.state_dict() | {"state": _by_position(moments, optimizer)})
+                del self._loaded[name]
+                return
+
+    def _migrate_held_layers(self, phase: Phase, optimizer: Optimizer, of_variant: set[Tensor]) -> None:
+        """Move moments from a first-release "variant" optimizer to the policy's, for layers that both hold."""
+        saved, held = self._loaded["variant"], set(self._held)
+        listed = self._listed_with_repeats([p for p in (*phase.parameters, *self.added_to_critic) if p in held])
+        if of_variant.issuperset(listed) or saved["kind"] != type(optimizer).__name__:
+            return
+        if (moments := _moments(saved["state"], listed)) is not None:
+            merged = _by_position(moments | dict(optimizer.state), optimizer)
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": merged})
+            own = [p for p in phase.parameters if p in of_variant]
+            state = {index: moments[p] for index, p in enumerate(own) if p in moments}
+            self._loaded["variant"] = saved | {
+                "state": {"state": state, "param_groups": [{"params": [*range(len(own))]}]}
+            }
+
+    def _listed_with_repeats(self, parameters: list[Tensor]) -> list[Tensor]:
+        wanted = set(parameters)
+        return [parameter for parameter in self._with_repeats if parameter in wanted]
+
+
+def fit_to_layers(optimizer: Optimizer, now: list[Tensor], before: set[Tensor]) -> None:
+    """Drop removed parameters, and put added ones in the first group.
+
+    One that `setup` took out of the optimizer stays out.
+    """
+    added, removed = set(now) - before - set(_parameters_of(optimizer)), before - set(now)
+    for group in optimizer.param_groups:
+        group["params"] = [parameter for parameter in group["params"] if parameter not in removed]
+    for parameter in removed:
+        optimizer.state.pop(parameter, None)
+    if added:
+        first, places = optimizer.param_groups[0], {parameter: index for index, parameter in enumerate(now)}
+        first["params"] = sorted([*first["params"], *added], key=lambda parameter: places.get(parameter, len(now)))
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _moments(saved: Mapping[str, Any], listed: Sequence[Tensor]) -> dict[Tensor, Any] | None:
+    """A saved optimizer's state by parameter, given the parameters that it listed.
+
+    None if their number does not match.
+    """
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    if len(keys) != len(listed):
+        return None
+    return {
+        parameter: saved["state"][key] for parameter, key in zip(listed, keys, strict=True) if key in saved["state"]
+    }
+
+
+def _by_position(moments: Mapping[Tensor, Any], optimizer: Optimizer) -> dict[int, Any]:
+    return {index: moments[each] for index, each in enumerate(_parameters_of(optimizer)) if each in moments}
+
+
+def optimizer_settings(policy: ActorCriticPolicy) -> tuple[Any, dict[str, Any]]:
+    """The class and the keywords that make another optimizer like the policy's."""
+    kind = type(policy.optimizer)
+    if kind is policy.optimizer_class:
+        return kind, policy.optimizer_kwargs
+    accepted = inspect.signature(kind).parameters.keys() - {"lr"}  # the user has replaced the optimizer
+    return kind, {name: value for name, value in policy.optimizer.defaults.items() if name in accepted}
+
+
+def _build(name: str, phase: Phase, parameters: list[Tensor]) -> Optimizer:
+    make: Any = phase.optimizer
+    try:
+        optimizer = make(parameters, **{**phase.optimizer_kwargs, "lr": abs(phase.learning_rate)})
+    except Exception as error:
+        raise UsageError(f"Cannot make the {name} optimizer: {describe(error)}") from error
+    require_plain_step(name, optimizer)
+    return optimizer
+
+
+def require_plain_step(name: str, optimizer: Optimizer) -> None:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure is not None and closure.default is closure.empty:
+        raise UsageError(f"The {name} optimizer must step without a closure, and {type(optimizer).__name__} cannot.")
