@@ -33,7 +33,8 @@ class EagerBatchSource:
         self.samples = samples
         self._indices = indices
         self._trains_trunk = trains_trunk
-        self._stored: dict[str, Tree] = {"advantages": advantage}
+        self.gathered: dict[str, Tree] = {"advantages": advantage}
+        """The fields that have been read so far."""
         self._actor: tuple[Tensor, Tensor] | None = None
         self._values: Tensor | None = None
         self._latents: dict[str, Tensor] = {}
@@ -47,12 +48,12 @@ class EagerBatchSource:
         return self.samples.sequences(self._indices, self._networks.device)
 
     def stored(self, name: str) -> Tree:
-        if name not in self._stored:
+        if name not in self.gathered:
             device = self._networks.device
             gathered = tree_map(lambda leaf: leaf.index_select(0, self._indices).to(device), self.samples.fields[name])
             discrete = name == "actions" and self._networks.discrete_actions
-            self._stored[name] = gathered.long().flatten() if discrete else gathered
-        return self._stored[name]
+            self.gathered[name] = gathered.long().flatten() if discrete else gathered
+        return self.gathered[name]
 
     def actor(self) -> tuple[Tensor, Tensor]:
         return self._actor or self.evaluate(critic=False)

@@ -6,7 +6,8 @@ import ppo_lab
 from ppo_lab.engines.eager import EagerEngine
 from ppo_lab.engines.table import ENGINES, EngineSpec
 from ppo_lab.errors import UnsupportedError
-from tests.helpers import build, gap
+from tests.helpers import SMALL, build, gap, vec
+from tests.toys import Masked
 
 
 class Picky(EagerEngine):
@@ -40,3 +41,9 @@ def test_a_named_engine_raises_with_its_reason():
     model.policy.action_net.register_forward_hook(lambda *_: None)
     with pytest.raises(ppo_lab.UsageError, match="cpu_graph cannot run the stage 'act': action_net has a hook"):
         model.learn(32)
+
+
+@pytest.mark.parametrize("policy", ["MlpPolicy", "MlpLstmPolicy"])
+def test_auto_compiles_a_masked_policy(policy):
+    model = ppo_lab.PPO(policy, vec(Masked), action_masks=True, device="cpu", **SMALL).learn(32)
+    assert set(model.engines.values()) == {"cpu_graph"}

@@ -40,7 +40,8 @@ class GraphCache:
         self.backend = backend
         self._lstm, self._must_be_comparable = lstm, must_be_comparable
         self._with_modes = [module for module in networks.modules if networks.runs_users_code or _has_modes(module)]
-        self.is_steady = not (self._with_modes or networks.policy.use_sde)
+        has_noise = isinstance(networks.policy.action_dist, StateDependentNoiseDistribution)
+        self.is_steady = not (self._with_modes or has_noise)
         """Whether nothing but the weights can differ between two calls of the networks."""
         self.steady_acting: Any = None
         """If so, the latest `CapturedActing`, which the next step can use without looking it up."""

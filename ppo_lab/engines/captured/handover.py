@@ -3,18 +3,21 @@
 import copy
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
+from gymnasium import Space
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor, nn
 from torch.distributions import Distribution, Transform
+from torch.overrides import TorchFunctionMode
 
 from ppo_lab.engines.batch_source import EagerBatchSource
 from ppo_lab.errors import UnsupportedError, UsageError
 
-_WITHOUT_TENSORS = (type(None), int, float, str, torch.Size, torch.dtype, torch.device, nn.Module)
+_WITHOUT_TENSORS = (type(None), int, float, str, torch.Size, torch.dtype, torch.device, nn.Module, Space)
 _PLACEHOLDER = torch.empty(0)
 
 
@@ -47,7 +50,7 @@ class Handover:
         slotted, starts = {}, []
         for name, result in results.items():
             slots = []
-            for tensor in _tensors_of(result):
+            for tensor in tensors_of(result):
                 derivative = tensor.new_zeros(tensor.shape) if tensor.requires_grad else None
                 slots.append(Slot(tensor.detach().clone(), derivative, parameters_behind(tensor)))
                 starts += [] if derivative is None else [(tensor, derivative)]
@@ -78,6 +81,10 @@ class HandoverSource(EagerBatchSource):
         super().__init__(*arguments)
         self._handover, self._trained, self._repeat, self._on_miss = handover, trained, repeat, on_miss
         self._taken: dict[str, Any] = {}
+        self.handed: list[Tensor] = []
+        """The tensors of the results that the loss has read."""
+        self.refusing_inner_gradients = ExitStack()
+        """The context in which the loss runs."""
         self._reached: set[Tensor] | None = None  # a set during our own backward pass
 
     def actor(self) -> tuple[Tensor, Tensor]:
@@ -112,11 +119,8 @@ class HandoverSource(EagerBatchSource):
             return [None] * len(self._trained)
         # The loss takes a gradient itself, as a gradient penalty does. That needs the networks in plain torch.
         if self._repeat is None:
-            raise UsageError(
-                "A loss that cannot be captured takes a gradient through networks that draw random numbers or change "
-                'their state. Pass engine="eager".'
-            )
-        pairs = zip(_tensors_of(result_of(self._repeat(), name)), derivatives, strict=True)
+            raise too_late("take a gradient through networks that draw random numbers or change their state")
+        pairs = zip(tensors_of(result_of(self._repeat(), name)), derivatives, strict=True)
         outputs, given = zip(*[pair for pair in pairs if pair[1] is not None and pair[0].requires_grad], strict=True)
         differentiable = torch.is_grad_enabled()
         return torch.autograd.grad(outputs, self._trained, given, create_graph=differentiable, allow_unused=True)
@@ -124,14 +128,31 @@ class HandoverSource(EagerBatchSource):
     def _take(self, name: str) -> Any:
         if name not in self._taken:
             # An early result is of no use once the loss has had the observations, since it may have edited them.
-            if name not in self._handover.results or (name in self._handover.early and "observations" in self._stored):
+            if name not in self._handover.results or (name in self._handover.early and "observations" in self.gathered):
                 self._on_miss(name)
                 return None
             pattern, slots = self._handover.results[name]
             with torch.enable_grad():
-                tensors = iter(_FromProgram.apply(self, name, slots, *self._trained))
+                made = _FromProgram.apply(self, name, slots, *self._trained)
+            self.handed += made
+            if name not in ("actor", "critic"):  # those two depend on it, which autograd does not know
+                self.refusing_inner_gradients.enter_context(_NoGradientsFor(made))
+            tensors = iter(made)
             self._taken[name] = _with_tensors(pattern, lambda _: next(tensors))
         return self._taken[name]
+
+
+class _NoGradientsFor(TorchFunctionMode):
+    """Raises if `torch.autograd.grad` is asked for the gradient with respect to one of these tensors."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._tensors = set(tensors)
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if fn is torch.autograd.grad and not self._tensors.isdisjoint(args[1]):
+            raise too_late("take a gradient with respect to a tensor of its batch")
+        return fn(*args, **kwargs or {})
 
 
 class _FromProgram(torch.autograd.Function):
@@ -152,6 +173,11 @@ class _FromProgram(torch.autograd.Function):
         return None, None, None, *ctx.source.pass_back(ctx.name_of_result, derivatives)
 
 
+def too_late(what: str) -> UsageError:
+    """The error for something that would have sent the update to plain torch, had the first minibatch done it."""
+    return UsageError(f'A loss that cannot be captured has begun to {what} after its first call. Pass engine="eager".')
+
+
 def result_of(source: EagerBatchSource, name: str) -> Any:
     if name.endswith("distribution"):
         return source.distribution(old=name != "distribution")
@@ -170,7 +196,7 @@ def parameters_behind(tensor: Tensor) -> set[Tensor]:
     return {node.variable for node in seen if hasattr(node, "variable")}
 
 
-def _tensors_of(result: Any) -> list[Tensor]:
+def tensors_of(result: Any) -> list[Tensor]:
     found: list[Tensor] = []
     _with_tensors(result, found.append)
     return found

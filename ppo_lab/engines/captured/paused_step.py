@@ -2,7 +2,7 @@
 
 One program holds the networks' forward pass, PPO's own terms and the backward pass. Before the backward pass it pauses.
 The user's terms then run in plain torch on the networks' results, and leave their derivatives for the program to go on
-with. `handover.py` has that exchange.
+with. `handover.py` has that exchange, and `meddling.py` finds the losses for which it is not enough.
 """
 
 from collections.abc import Callable, Collection
@@ -18,10 +18,12 @@ from ppo_lab.capture.search import Scope
 from ppo_lab.compiler.pause import pause
 from ppo_lab.engines.batch_source import EagerBatchSource
 from ppo_lab.engines.captured.cache import GraphCache
-from ppo_lab.engines.captured.handover import Handover, HandoverSource, parameters_behind, result_of
+from ppo_lab.engines.captured.handover import Handover, HandoverSource, parameters_behind, result_of, too_late
+from ppo_lab.engines.captured.meddling import ProbingStep, shared_fields, was_meddled_with
 from ppo_lab.engines.captured.update_step import CapturedUpdateStep, GradientGraph
 from ppo_lab.engines.eager import EagerUpdateStep, logged_by_index
 from ppo_lab.engines.interface import LOSS, STAT_OF_TERM, STATS, EngineContext, PhaseInputs
+from ppo_lab.errors import UnsupportedError
 from ppo_lab.hooks import methods_in
 from ppo_lab.variant.batch import Batch
 from ppo_lab.variant.combined import weighted_sum
@@ -34,6 +36,7 @@ class PausedUpdateStep(CapturedUpdateStep):
     """A `CapturedUpdateStep` whose gradient graphs leave the user's terms out."""
 
     budget_kind = "networks"
+    _eager: ProbingStep
 
     def __init__(self, inputs: PhaseInputs, cache: GraphCache, context: EngineContext, missed: set[str]) -> None:
         """`missed` collects the results that the loss has asked for in vain, so that the next capture includes them."""
@@ -43,8 +46,12 @@ class PausedUpdateStep(CapturedUpdateStep):
         self._handovers: dict[GradientGraph, list[Handover]] = {}
         self._own_reach: dict[GradientGraph, set[Tensor]] = {}
         self._direct_grads: dict[Tensor, Tensor] = {}
+        self._has_probed = False
+        self._shared_fields = shared_fields(inputs, context.variant)
 
     def follow(self, inputs: PhaseInputs) -> bool:
+        if self._eager.finding is not None:
+            raise UnsupportedError(self._eager.finding)
         return super().follow(inputs) and (self._missed <= self._halves.foreseen or not self._halves.is_repeatable)
 
     def start(self, inputs: PhaseInputs) -> None:
@@ -52,6 +59,21 @@ class PausedUpdateStep(CapturedUpdateStep):
         networks, scope = self._cache.networks, Scope([*self._variant.parts, self._eager.given], methods_in("loss"))
         frozen = *networks.modules, networks.policy.action_dist, *inputs.phase.parameters, *inputs.optimizers
         self._watch(networks=Guard.of_code(scope, networks.device).may_reach(frozen))
+
+    def gradient(self, indices: Any) -> Any:
+        """The first minibatch runs in plain torch. If the loss meddles there, so does the rest of this update."""
+        if self._has_probed:
+            return super().gradient(indices)
+        self._has_probed, self._apply = True, None
+        self._watch(networks=True)
+        stats = self._eager.probe(self._eager.order(indices)).numpy()
+        self._drop_if_outdated()
+        if self._eager.finding is not None:
+            self._usable = {}
+        return stats
+
+    def _plain_step(self, *arguments: Any) -> EagerUpdateStep:
+        return ProbingStep(*arguments)
 
     def _on_miss(self, name: str) -> None:
         if name == "policy":
@@ -99,7 +121,10 @@ class PausedUpdateStep(CapturedUpdateStep):
         halves = self._halves
         source = halves.source_for(handover, self._on_miss)
         batch = Batch(source, halves.coefficients)
-        losses = self._variant.losses(batch, self._custom, self._eager.given.phase_loss)
+        with source.refusing_inner_gradients:
+            losses = self._variant.losses(batch, self._custom, self._eager.given.phase_loss)
+        if was_meddled_with(source, self._shared_fields, source.handed):
+            raise too_late("edit or hook a tensor of its batch")
         loss = weighted_sum(losses, batch)
         if loss.requires_grad and halves.trained:
             reached |= source.backward(loss if handover.share == 1 else loss * handover.share)
@@ -116,7 +141,7 @@ class PausedUpdateStep(CapturedUpdateStep):
                 grad.add_(direct)
             elif direct is not None:
                 grad = self._direct_grads.setdefault(parameter, direct).copy_(direct)
-            elif parameter not in reached:
+            elif parameter not in reached or not parameter.requires_grad:
                 continue
             parameter.grad = grads[parameter] = grad
         key = captured, *map(id, grads)

@@ -54,8 +54,7 @@ class CapturedUpdateStep:
         self._cache, self._variant, self._budget = cache, context.variant, context.budget
         self._micro_batch_size = context.micro_batch_size
         self._as_arrays = not cache.backend.for_gpu  # NumPy slices and copies so few numbers several times quicker
-        kind = ShortUpdateStep if cache.backend.for_gpu else EagerUpdateStep
-        self._eager = kind(inputs, cache.networks, context.variant, context.micro_batch_size)
+        self._eager = self._plain_step(inputs, cache.networks, context.variant, context.micro_batch_size)
         self.names = self._eager.names
         self._gradients: dict[int, GradientGraph] = {}
         self._applies: dict[object, CapturedApply] = {}
@@ -132,6 +131,9 @@ class CapturedUpdateStep:
 
     def finish(self) -> Tensor:
         return self._eager.finish()
+
+    def _plain_step(self, *arguments: Any) -> EagerUpdateStep:
+        return (ShortUpdateStep if self._cache.backend.for_gpu else EagerUpdateStep)(*arguments)
 
     def _use(self, inputs: PhaseInputs) -> None:
         self._eager.follow(inputs)

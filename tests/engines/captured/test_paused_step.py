@@ -5,12 +5,14 @@ from functools import partial
 
 import pytest
 import torch
+from gymnasium import spaces
 from torch import nn
 
 import ppo_lab
 from benchmarks.networks import Scaled
-from tests.helpers import CASES, against_eager, build, gap, part_of
+from tests.helpers import CASES, SMALL, against_eager, build, gap, part_of, vec
 from tests.layers import Layer, extractor
+from tests.toys import HYBRID, VECTOR, Masked
 
 COMPILED = {"act": "cpu_graph", "values": "cpu_graph", "update": "cpu_kernels"}
 SETTING = {}
@@ -98,20 +100,82 @@ def test_a_parameter_that_the_loss_does_not_reach_takes_no_step(variant):
     torch.testing.assert_close(part_of(ours).head.weight, part_of(eager).head.weight)
 
 
-class Penalizing(ppo_lab.Variant):
-    def extra_loss(self, batch):
-        parameters = list(batch.policy.parameters())
-        grads = torch.autograd.grad(batch.values.mean(), parameters, create_graph=True, allow_unused=True)
-        return uncapturable(sum(grad.square().sum() for grad in grads if grad is not None))
+def penalty(output, inputs):
+    grads = torch.autograd.grad(output.mean(), inputs, create_graph=True, allow_unused=True)
+    return sum(grad.square().sum() for grad in grads if grad is not None)
 
 
-def test_a_loss_may_take_a_gradient_through_the_networks():
-    assert_as_eager(Penalizing)
+MEDDLING = {
+    "weights' gradient": lambda batch: penalty(batch.values, list(batch.policy.parameters())),
+    "latent's gradient": lambda batch: penalty(batch.values, batch.critic_latent),
+    "hook": lambda batch: batch.values.register_hook(torch.neg) and None,
+    "latent's hook": lambda batch: batch.actor_latent.register_hook(torch.neg) and None,
+    "edit": lambda batch: batch.returns.mul_(0.1).mean(),
+    "edit through NumPy": lambda batch: batch.old_log_prob.numpy().fill(-1),
+}
 
 
-def test_that_is_refused_where_the_networks_could_not_be_run_again():
-    with pytest.raises(ppo_lab.UsageError, match="takes a gradient through networks that draw random numbers"):
-        build(variant=Penalizing, policy_kwargs=extractor(nn.Dropout)).learn(32)
+def meddling(name, first_call=1):
+    class Meddling(ppo_lab.Variant):
+        calls = 0
+
+        def surrogate(self, batch):
+            self.calls += 1
+            added = MEDDLING[name](batch) if self.calls >= first_call else None
+            return super().surrogate(batch) - (0 if added is None else added)
+
+    return Meddling
+
+
+@pytest.mark.parametrize("name", MEDDLING)
+def test_a_loss_that_does_more_than_read_its_batch_goes_to_eager(name, caplog):
+    ours, eager = against_eager("auto", variant=meddling(name))
+    assert (ours.engines["update"], part_of(ours).calls) == ("eager", 12)
+    assert "update: the loss " in caplog.text
+    assert gap(ours, eager) < 2e-5
+
+
+def test_a_loss_may_begin_to_take_the_weights_gradient_later():
+    assert_as_eager(meddling("weights' gradient", 3))
+
+
+@pytest.mark.parametrize(
+    ("name", "layer", "cause"),
+    [
+        ("weights' gradient", nn.Dropout, "take a gradient through networks that draw random numbers"),
+        ("latent's gradient", nn.Tanh, "take a gradient with respect to a tensor of its batch"),
+        *((name, nn.Tanh, "edit or hook a tensor") for name in ("hook", "latent's hook", "edit")),
+    ],
+)
+def test_other_meddling_that_begins_later_is_an_error(name, layer, cause):
+    with pytest.raises(ppo_lab.UsageError, match=f"has begun to {cause}.*eager"):
+        build(variant=meddling(name, 3), policy_kwargs=extractor(layer)).learn(32)
+
+
+def test_a_surrogate_may_edit_the_advantages_that_it_alone_reads():
+    class Clamping(ppo_lab.Variant):
+        def surrogate(self, batch):
+            batch.advantage.clamp_(max=0.1)
+            return uncapturable(super().surrogate(batch))
+
+    assert_as_eager(Clamping)
+
+
+@pytest.mark.parametrize("actions", [HYBRID, spaces.Discrete(4)])
+def test_masks_and_hybrid_actions_stay_compiled(actions):
+    def trained(engine):
+        env = vec(partial(Masked, VECTOR, actions))
+        return ppo_lab.PPO(
+            "MlpPolicy", env, variant=Rescaled, action_masks=True, engine=engine, device="cpu", **SMALL
+        ).learn(96)
+
+    class Rescaled(ppo_lab.Variant):
+        def extra_loss(self, batch):
+            return uncapturable(batch.distribution.log_prob(batch.actions))
+
+    ours = trained("auto")
+    assert ours.engines == COMPILED
+    assert gap(ours, trained("eager")) < 5e-5
 
 
 def test_a_loss_may_keep_what_it_reads():
