@@ -1,6 +1,5 @@
 """All that `PPO` adds to SB3's model, and how those parts are put together."""
 
-import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -98,9 +97,8 @@ class Parts:
         return self.record_into(RunFolder(run_dir))
 
     def record_into(self, folder: RunFolder) -> RunRecorder:
-        parts = weakref.proxy(self)  # without a cycle, dropping the model frees its parts at once
         self.recorder = RunRecorder(
-            folder, self.trainer, self._kind.save, lambda: parts.loop().engine_notes(), self.command
+            folder, self.trainer, self._kind.save, lambda: self.loop().engine_notes(), self.command
         )
         return self.recorder
 

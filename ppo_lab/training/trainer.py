@@ -1,6 +1,5 @@
 """What training keeps from one iteration to the next."""
 
-import weakref
 from collections.abc import Callable
 from functools import cached_property
 
@@ -32,17 +31,16 @@ class Trainer:
     """The parts with which one model trains. The loops in `iteration.py` and `sb3_loop.py` drive them."""
 
     def __init__(self, model: Model, variant: CombinedVariant, optimizers: PhaseOptimizers, device_note: str) -> None:
-        self._model = weakref.ref(model)  # the model owns us, and dropping it should free its buffer at once
-        seen = weakref.proxy(model)
+        self.model = model
         self.variant = variant
         """The hooks of the chosen variants, as one set."""
         self.optimizers = optimizers
         """The optimizer of each phase of the update. The main phase uses `policy.optimizer`, as in SB3."""
         self.engines = EngineSelector(
             variant,
-            lambda: seen.policy,
-            lambda: _request_of(seen),
-            lambda networks: make_trial_inputs(variant, optimizers, seen, networks),
+            lambda: model.policy,
+            lambda: _request_of(model),
+            lambda networks: make_trial_inputs(variant, optimizers, model, networks),
             device_note,
         )
         """Runs the networks, on the fastest engine for each stage."""
@@ -54,12 +52,6 @@ class Trainer:
         self.phase_data = PhaseData()
         self.rollouts = self.updates = 0  # since the model was made, loaded or copied
         self._messages: set[str] = set()
-
-    @property
-    def model(self) -> Model:
-        model = self._model()
-        assert model is not None
-        return model
 
     @cached_property
     def translation(self) -> SpaceTranslation:

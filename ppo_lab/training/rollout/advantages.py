@@ -3,7 +3,6 @@
 The equation of GAE is `maths.gae_by_steps`.
 """
 
-import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -36,7 +35,7 @@ def estimate_advantages(buffer: Buffer, engines: EngineSelector) -> None:
         assert details.last_values is not None
         return buffer.compute_returns_and_advantage(details.last_values, details.last_dones)
     if variant.replaces("advantages") or variant.replaces("adjust_advantages"):
-        details.estimate_advantages = partial(estimate_advantages, weakref.proxy(buffer), engines)
+        details.estimate_advantages = partial(estimate_advantages, buffer, engines)
     if variant.replaces("advantages"):
         advantages, returns = variant.advantages(rollout_of(buffer, networks, advantages=None, returns=None))
     else:
