@@ -13,10 +13,10 @@ train: $(VENV)/.core
 	$(BIN)/ppo-lab train --env CartPole-v1 $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --nbmake --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest --nbmake --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-quick: $(VENV)/.dev
-	$(BIN)/python -m pytest tests -m "not slow" --numprocesses auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m pytest tests -m "not slow" --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

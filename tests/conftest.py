@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.util import find_spec
 
@@ -25,6 +26,11 @@ collect_ignore = [path for path, modules in NEEDS.items() if not all(map(find_sp
 
 def pytest_addoption(parser):
     parser.addoption("--tf32", action="store_true", help="leave TF32 as torch sets it: on for cuDNN, as users have it")
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or every full collection would visit all of torch, JAX and Ray
 
 
 def pytest_runtest_setup(item):

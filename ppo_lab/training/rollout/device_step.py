@@ -121,8 +121,9 @@ class DeviceRolloutStep:
         self._put(storage["rewards"], step.rewards)
         self._put(self.episode_returns, step.episode_returns)
         self._put(self.episode_lengths, step.episode_lengths * step.dones)
-        tree_map(Tensor.copy_, self._last_final, step.final_observations)
-        if self.next_observations is not None:
+        if self.next_observations is None:
+            tree_map(Tensor.copy_, self._last_final, step.final_observations)
+        else:
             tree_map(self._put, self.next_observations, step.final_observations)
         for key, stored in self.infos.items():
             _require_key(key, step.infos)
@@ -162,6 +163,8 @@ class DeviceRolloutStep:
         lengths, returns, truncated = self.episode_lengths[step], self.episode_returns[step], self._truncated[step]
         rewards = self._storage["rewards"][step]
         final, infos = self._last_final, self._last_infos
+        if self.next_observations is not None:
+            final = tree_map(lambda stored, like: stored[step].view_as(like), self.next_observations, final)
         return Transition(self.observations, rewards, lengths > 0, truncated, final, returns, lengths, infos)
 
     def _put(self, stored: Tensor, values: Tensor) -> None:

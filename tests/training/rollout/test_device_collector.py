@@ -162,3 +162,15 @@ def test_a_run_reports_an_even_sample_of_very_many_episodes(here):
     assert len(episodes(folder)) == 1000
     assert all(total == length for _, total, length in episodes(folder))
     assert VecNormalize.load(folder / "vecnormalize.pkl", ppo_lab.make_env("CartPole-v1")).obs_rms.count > 128_000
+
+
+def test_a_callback_sees_the_same_final_observations_whether_or_not_a_variant_keeps_them():
+    def finals(variant):
+        seen, env = [], ppo_lab.make_env("CartPole-v1", 2, backend="tensor")
+        model = ppo_lab.PPO("MlpPolicy", env, variant=variant, engine="eager", device="cpu", **SMALL | {"n_steps": 64})
+        model.learn(
+            1, Hooks(lambda hooks: seen.extend(info.get("terminal_observation") for info in hooks.locals["infos"]))
+        )
+        return [each.tolist() for each in seen if each is not None]
+
+    assert finals("ppo_split_optim") == finals("ppo") != []
