@@ -77,6 +77,13 @@ def auto_rehearses(monkeypatch):
 
 
 @pytest.fixture
+def auto_is_eager(monkeypatch):
+    """For tests that train many models, on whose engine nothing depends. Each capture takes a third of a second."""
+    for name in ("cpu_kernels", "cpu_graph"):
+        monkeypatch.setitem(ENGINES, name, ENGINES[name]._replace(automatic=()))
+
+
+@pytest.fixture
 def captures(monkeypatch):
     """The memory pool of each graph that is captured, in order."""
     made, capture = [], GraphCache.capture

@@ -268,7 +268,7 @@ def _short_episodes(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("_short_episodes")
+@pytest.mark.usefixtures("_short_episodes", "auto_is_eager")
 @pytest.mark.parametrize("name", ["config.json", "checkpoints/*.zip", "model.zip", "vecnormalize.pkl", "episodes.csv"])
 def test_damaged_files_never_give_a_traceback(here, name):
     @given(_DAMAGE)
@@ -284,7 +284,7 @@ def test_damaged_files_never_give_a_traceback(here, name):
     check()
 
 
-@pytest.mark.usefixtures("_short_episodes")
+@pytest.mark.usefixtures("_short_episodes", "auto_is_eager")
 def test_a_config_with_unfit_values_never_gives_a_traceback(here, monkeypatch):
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
     stored = config(FIXTURE)

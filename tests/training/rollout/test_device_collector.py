@@ -168,9 +168,7 @@ def test_a_callback_sees_the_same_final_observations_whether_or_not_a_variant_ke
     def finals(variant):
         seen, env = [], ppo_lab.make_env("CartPole-v1", 2, backend="tensor")
         model = ppo_lab.PPO("MlpPolicy", env, variant=variant, engine="eager", device="cpu", **SMALL | {"n_steps": 64})
-        model.learn(
-            1, Hooks(lambda hooks: seen.extend(info.get("terminal_observation") for info in hooks.locals["infos"]))
-        )
-        return [each.tolist() for each in seen if each is not None]
+        model.learn(1, Hooks(lambda hooks: seen.extend(hooks.locals["infos"])))
+        return [info["terminal_observation"].tolist() for info in seen if "terminal_observation" in info]
 
     assert finals("ppo_split_optim") == finals("ppo") != []
