@@ -1,5 +1,6 @@
 """The two forms of `CapturedEngine` that run on our compiler."""
 
+import math
 from collections.abc import Sequence
 
 from torch import nn
@@ -16,6 +17,8 @@ from ppo_lab.utils.trees import leaves
 
 # From so many numbers in a batch of images on, a graph gains little on plain torch, and needs more memory.
 _MANY_PIXELS = 2**17
+# A program has room for each micro-batch's gradient. From so many numbers on, that undoes what micro-batches save.
+_MANY_GRADIENTS = 2**22
 
 
 def cpu_graph(context: EngineContext) -> Engine:
@@ -39,8 +42,12 @@ class _Compiled(CapturedEngine):
         context, networks = self.context, self.networks
         if context.automatic and networks.bf16:
             raise UnsupportedError("the CPU kernels compute in fp32")
+        in_update = max((inputs.phase.batch_size for inputs in trial_inputs), default=context.batch_size)
+        if context.automatic and stage == "update" and (context.micro_batch_size or in_update) < in_update:
+            pieces = math.ceil(in_update / (context.micro_batch_size or 1))
+            if pieces * sum(parameter.numel() for parameter in networks.policy.parameters()) >= _MANY_GRADIENTS:
+                raise UnsupportedError("plain torch needs less memory for these micro-batches")
         if context.automatic and any(isinstance(module, nn.modules.conv._ConvNd) for module in networks.modules):
-            in_update = max((inputs.phase.batch_size for inputs in trial_inputs), default=context.batch_size)
             samples = in_update if stage == "update" else context.n_envs
             if samples * sum(leaf.numel() for leaf in leaves(networks.example(1))) >= _MANY_PIXELS:
                 raise UnsupportedError("convolutions take most of the time, and torch runs those")

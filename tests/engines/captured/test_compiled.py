@@ -87,6 +87,8 @@ def test_a_policy_subclass_is_captured_through_its_own_methods(policy, case, eng
         ({"case": "image"}, stages("cpu_graph")),
         ({"case": "image", "batch_size": 1024}, stages("cpu_graph", update="eager")),
         ({"precision": "bf16"}, stages("eager")),
+        ({"micro_batch_size": 4}, stages("cpu_graph")),
+        ({"micro_batch_size": 1, "policy_kwargs": {"net_arch": [400, 400]}}, stages("cpu_graph", update="eager")),
     ],
 )
 def test_auto_picks_by_the_documented_rules_and_warns_only_of_eager(settings, expected, caplog):
