@@ -16,6 +16,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.ppo.ppo import PPO as Sb3PPO
 
 from ppo_lab.construction import accepting_hybrid_actions
 from ppo_lab.distributed import ranks
@@ -39,7 +40,7 @@ from ppo_lab.settings.rules import arguments_of, as_number
 from ppo_lab.settings.schema import OWN_SETTINGS, SCHEDULES, check_settings
 from ppo_lab.training.iteration import run_iteration
 from ppo_lab.training.rollout.callbacks import Locals
-from ppo_lab.training.sb3_loop import warn_of_skipped_methods, warn_of_untested_version
+from ppo_lab.training.sb3_loop import needs_sb3s_learn, warn_of_untested_version
 from ppo_lab.variant.combined import CombinedVariant
 from ppo_lab.variant.loading import VariantSpec
 
@@ -47,7 +48,7 @@ from ppo_lab.variant.loading import VariantSpec
 _READ_EACH_UPDATE = ("gamma", "gae_lambda", "ent_coef", "vf_coef", "max_grad_norm", "target_kl")
 
 
-class PPO(stable_baselines3.PPO):
+class PPO(Sb3PPO):
     """Stable-Baselines3's PPO on a faster loop. It takes all of SB3's arguments, and these keywords.
 
     `ent_coef` may also be a schedule, `policy` one of sb3-contrib's, such as "MlpLstmPolicy", and the action space a
@@ -182,10 +183,12 @@ class PPO(stable_baselines3.PPO):
         options = RunOptions(checkpoint_seconds, checkpoint_steps, eval_episodes, eval_every, log_interval, tb_log_name)
         if self.env is None:
             raise UsageError("The model has no environment. Pass one to load, or call set_env.")
-        parts, given_callback, bases = self._lab_parts, callback, type(self).__mro__
+        parts, given_callback = self._lab_parts, callback
         parts.check_ready(self)
-        warn_of_skipped_methods(bases[bases.index(PPO) + 1 :], parts.loop().replaced_methods)
         parts.loop().announce(print if self.verbose >= 1 else None)
+        if needs_sb3s_learn(self, parts.bases(), records=run_dir is not None):
+            passed: Any = total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+            return super().learn(*passed)
         trainer, recorder = parts.trainer, parts.recorder_for(self, run_dir, reset_num_timesteps, options, eval_env)
         trainer.parallel.start(self, trainer.weights())
         total_timesteps, callback = self._setup_learn(
@@ -336,7 +339,7 @@ class PPO(stable_baselines3.PPO):
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        return stable_baselines3.PPO._wrap_env(adapt_env(env), verbose, monitor_wrapper)
+        return Sb3PPO._wrap_env(adapt_env(env), verbose, monitor_wrapper)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), *OWN_SETTINGS, "_lab_parts", "_last_lstm_states"]

@@ -53,6 +53,10 @@ class UnsupportedError(Exception):
     """An engine cannot run a stage. The message is the reason."""
 
 
+class Disagreement(UnsupportedError):
+    """A replay gave other results than plain torch, or failed where that does not. Its stage goes to `eager`."""
+
+
 class NeedsRealData(Exception):
     """The user's code failed on made-up data, so a trial has to wait for the first rollout."""
 

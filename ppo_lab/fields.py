@@ -4,7 +4,7 @@ The buffers and the engines go by the tables in `step_fields` and `input_fields`
 field. A collector must still write it, or it stays zero.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ class FlatRollout:
     A sample is one step of one environment, and has the index `step * n_envs + env`.
     """
 
-    fields: Mapping[str, Tree]
+    fields: dict[str, Tree]
     """"observations", each field that is `in_update`, and any extras, as tensors of shape (samples, ...)."""
     indices: Any
     """The samples to train on: an array in SB3's order, environment by environment, or a tensor on the device."""

@@ -64,7 +64,12 @@ class Parts:
         self.loop()  # raises if a custom buffer rules out a setting
 
     def loop(self, buffer: RolloutBuffer | None = None) -> Loop:
-        return select_loop(self.trainer, super(self._kind, self.trainer.model), buffer)
+        return select_loop(self.trainer, super(self._kind, self.trainer.model), self.bases(), buffer)
+
+    def bases(self) -> tuple[type, ...]:
+        """The model's classes after `PPO`: SB3's, and any mixin that the user has put there."""
+        classes = type(self.trainer.model).__mro__
+        return classes[classes.index(self._kind) + 1 :]
 
     def check_ready(self, model: WholeModel) -> None:
         """Raise now for anything that would keep training from starting."""

@@ -48,7 +48,7 @@ def patched_method(instance: object, only: Iterable[str] | None = None) -> str |
 def patched_on_class(kind: type, only: Iterable[str] | None) -> str | None:
     for base in _library_bases(kind):
         for name, value in _members(base, only):
-            if type(value) is FunctionType and _is_patch(value):
+            if type(value) is FunctionType and is_patch(value):
                 return name
     return None
 
@@ -64,7 +64,7 @@ def _library_roots() -> tuple[Path, ...]:
 
 
 @lru_cache(maxsize=4096)
-def _is_patch(function: Callable[..., Any]) -> bool:
+def is_patch(function: Callable[..., Any]) -> bool:
     """Whether a function is the user's, or wraps one of the user's, as a decorator such as `torch.no_grad` does."""
     return _is_users(unwrap(function, stop=_is_users))
 

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -10,12 +9,10 @@ import pytest
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
-from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import MultiInputActorCriticPolicy
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, FlattenExtractor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecNormalize
 
 import ppo_lab
 from ppo_lab.envs import TensorEnv
@@ -97,14 +94,13 @@ class MaskedPolicy(MultiInputActorCriticPolicy):
 class MeanOfPresent(BaseFeaturesExtractor):
     """With `strict`, it gives NaN for any observation that the environment cannot make."""
 
-    def __init__(self, space, strict=False, couples=False):
+    def __init__(self, space, strict=False):
         super().__init__(space, 2)
-        self.strict, self.couples = strict, couples
+        self.strict = strict
 
     def forward(self, observations):
         present = observations["present"] * (1 - self.strict * observations["present"][:, :1])
-        mean = (observations["x"] * present[..., None]).sum(1) / present.sum(1, keepdim=True)
-        return mean - self.couples * mean.mean(0)
+        return (observations["x"] * present[..., None]).sum(1) / present.sum(1, keepdim=True)
 
 
 def on_entities(kind=ppo_lab.PPO, policy="MultiInputPolicy", ours=None, **keywords):
@@ -126,14 +122,7 @@ def test_made_up_observations_give_no_false_reason(strict, engine, caplog):
     device = {"device": device_of(engine)}
     ours = on_entities(ours=device | {"engine": engine}, strict=strict).learn(96)
     assert gap(ours, on_entities(sb3.PPO, ours=device, strict=strict).learn(96)) < 1e-5
-    assert ours._lab_parts.trainer.engines.context.defers_values
-    assert "values come with acting" not in caplog.text
-
-
-def test_a_true_reason_is_found_on_the_first_rollout(caplog):
-    ours = on_entities(strict=True, couples=True).learn(96)
-    assert gap(ours, on_entities(sb3.PPO, strict=True, couples=True).learn(96)) < 1e-5
-    assert "depends on the others in its batch" in caplog.text
+    assert not caplog.text
 
 
 NEEDS_AN_ENDING = """
@@ -156,17 +145,17 @@ def test_a_variant_that_only_fails_on_made_up_data_trains_from_the_command_line(
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("field", ["advantages", "returns", "observations"])
 @pytest.mark.parametrize("in_place", [True, False])
-def test_a_buffer_that_is_edited_between_epochs(in_place, field, engine):
-    def edit_after_each_epoch(model):
+def test_a_buffer_that_is_edited_between_minibatches(in_place, field, engine):
+    def edit_after_some_steps(model):
         def edit(optimizer, *_):
             model.steps = getattr(model, "steps", 0) + 1
-            if model.steps % 2 == 0:
+            if model.steps % 3 != 0:
                 array = getattr(model.rollout_buffer, field)
                 setattr(model.rollout_buffer, field, np.negative(array, out=array if in_place else None))
 
         model.policy.optimizer.register_step_post_hook(edit)
 
-    assert gap(*against_sb3({"engine": engine}, prepare=edit_after_each_epoch)) < 1e-5
+    assert gap(*against_sb3({"engine": engine}, prepare=edit_after_some_steps)) < 1e-5
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -182,42 +171,6 @@ def test_a_variant_may_replace_a_field_of_a_tensor_rollout_between_epochs(engine
         return model.learn(64)
 
     assert gap(trained(True), trained(False)) == 0
-
-
-def passing_on(method):
-    @functools.wraps(method)
-    def patch(*args, **kwargs):
-        calls.append(1)
-        return method(*args, **kwargs)
-
-    calls = patch.calls = []
-    return patch
-
-
-@pytest.mark.parametrize(
-    ("kind", "name"),
-    [(sb3.PPO, "train"), (sb3.PPO, "learn"), (OnPolicyAlgorithm, "collect_rollouts"), (OnPolicyAlgorithm, "learn")],
-)
-def test_a_patch_of_sb3s_loop_gets_a_warning(kind, name, monkeypatch):
-    monkeypatch.setattr(kind, name, passing_on(getattr(kind, name)))
-    with pytest.warns(UserWarning, match=rf"{kind.__name__}\.{name} was patched .* does not run"):
-        build().learn(32)
-
-
-@pytest.mark.parametrize(
-    ("kind", "name"),
-    [(DummyVecEnv, "step_wait"), (torch.optim.Adam, "step"), (RolloutBuffer, "add"), (torch.nn.Tanh, "forward")],
-)
-def test_other_patches_run_as_often_as_in_sb3(kind, name, monkeypatch):
-    monkeypatch.setattr(kind, name, patch := passing_on(getattr(kind, name)))
-    counts = []
-    for algorithm in (sb3.PPO, ppo_lab.PPO):
-        model = build(algorithm)
-        patch.calls.clear()
-        with warnings.catch_warnings(action="error"):
-            model.learn(32)
-        counts.append(len(patch.calls))
-    assert counts[0] == counts[1] > 0
 
 
 def test_an_untested_sb3_gets_one_warning(monkeypatch):
@@ -383,22 +336,6 @@ class Noisy(FlattenExtractor):
 def test_a_trial_leaves_no_trace_in_a_librarys_objects(extractor):
     ours, theirs = against_sb3(policy_kwargs={"features_extractor_class": extractor})
     assert gap(ours, theirs) < 1e-6
-    assert "draws random numbers or changes its own state" in ours._lab_parts.trainer.engines.reasons["batch_values"]
-
-
-class CentresLargeBatches(FlattenExtractor):
-    def forward(self, observations):
-        return observations - observations.mean(0) if observations.min() > 50 else observations
-
-
-def test_a_critic_that_couples_only_real_observations_is_found_on_the_first_rollout():
-    def far_from_zero():
-        env = gym.make("CartPole-v1")
-        return gym.wrappers.TransformObservation(env, lambda each: each + 100, spaces.Box(-np.inf, np.inf, (4,)))
-
-    kwargs = {"features_extractor_class": CentresLargeBatches}
-    model = ppo_lab.PPO("MlpPolicy", vec(far_from_zero), policy_kwargs=kwargs, device="cpu", **SMALL).learn(32)
-    assert "depends on the others in its batch" in model._lab_parts.trainer.engines.reasons["batch_values"]
 
 
 class KeepsHalf(torch.optim.Adam):

@@ -7,7 +7,8 @@ three steps:
 1. `audit.py` runs the function under the tracer of `tracer.py`, and refuses it if it meets one of `hazards.py`.
 2. A `Backend` records it: `cuda.py` as a CUDA graph, `cpu.py` with our compiler, or `rehearsal.py` as a list of
    operators, which imitates a CUDA graph on a CPU.
-3. One replay is compared with the function's own results.
+3. `comparison.py` compares a replay with the function's own results. No list of hazards is complete, so that is
+   repeated for as long as the graph is used, when `schedule.py` says so.
 
 A `Trial` undoes each of those runs. A `Guard` holds the Python values that were frozen, and a `RecaptureBudget` says
 when they change too often. Nothing here knows what the functions are for.

@@ -6,7 +6,6 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -22,37 +21,31 @@ from ppo_lab.users_code import is_users_file
 
 # Tracing and capturing change settings of the whole process, so models in different threads take turns.
 one_at_a_time = threading.RLock()
-
-
-@dataclass(frozen=True)
-class TraceResult:
-    """What one traced run did. The run itself has been undone."""
-
-    tracer: OpTracer
-    results: list[Tensor]
-    """Copies of its outputs, and of every existing tensor that it wrote to."""
+_TRANSFORMERS = "torch.nn.modules.transformer"
 
 
 def trial_of(capturable: Capturable, backend: Backend) -> Trial:
     return Trial(capturable.scope, backend.device, generators=capturable.generators, own_draws=True)
 
 
-def audit(capturable: Capturable, backend: Backend, trial: Trial | None = None) -> TraceResult:
+def audit(capturable: Capturable, backend: Backend, trial: Trial | None = None) -> OpTracer:
     """Run the function a few times, which also warms it up. Raises `UnsupportedError` if it cannot be captured."""
     with one_at_a_time, _undoing_if_refused(capturable, backend):
         trial = trial or trial_of(capturable, backend)
         last = trace(capturable, backend, trial)
         if capturable.scope.methods or backend.for_gpu:  # the libraries' own code does the same each time
-            first = last.tracer
+            first = last
             first.writes.clear()
             reads = Guard.of_code(capturable.scope, backend.device)  # only now: the first run may have filled a cache
             last = trace(capturable, backend, trial)
-            if (place := first_difference(first, last.tracer)) is not None:
+            if (place := first_difference(first, last)) is not None:
                 raise UnsupportedError(f"a Python value that changes from call to call at {place}")
             if (reads.changed() or reads.may_print) and (effect := _side_effect(capturable, backend, trial)):
                 raise UnsupportedError(effect)
+        if any(type(module).__module__ == _TRANSFORMERS for module in capturable.scope.modules()):
+            _refuse_hidden_nesting(capturable, backend, trial)
         if backend.device.type != "cpu":
-            _refuse_hidden_syncs(capturable, backend, trial, last.tracer)
+            _refuse_hidden_syncs(capturable, backend, trial, last)
     return last
 
 
@@ -74,14 +67,14 @@ def _undoing_if_refused(capturable: Capturable, backend: Backend) -> Iterator[No
         raise
 
 
-def trace(capturable: Capturable, backend: Backend, trial: Trial) -> TraceResult:
+def trace(capturable: Capturable, backend: Backend, trial: Trial) -> OpTracer:
     """Run the function once under a tracer, and undo that. Raises `UnsupportedError` if it met a hazard."""
-    tracer = OpTracer(backend.device, capturable.generators, None, _host_tensors(capturable, backend), backend.for_gpu)
+    on_host = _host_tensors(capturable, backend)
+    tracer = OpTracer(backend.device, capturable.generators, None, on_host, backend.for_gpu, capturable.read_only)
     with trial:
         try:
             with backend.side_stream(), capturable.context():
-                outputs = tracer.run(capturable.fn)
-            results = [each.detach().clone() for each in (*outputs, *(write.contents() for write in tracer.writes))]
+                tracer.run(capturable.fn)
         except torch.OutOfMemoryError as error:
             raise UnsupportedError(out_of_memory(error)) from error
         finally:
@@ -93,12 +86,25 @@ def trace(capturable: Capturable, backend: Backend, trial: Trial) -> TraceResult
         raise UnsupportedError(
             _side_effect(capturable, backend, trial) or f"a change to the Python attribute {changed}"
         )
-    return TraceResult(tracer, results)
+    return tracer
 
 
 def out_of_memory(error: torch.OutOfMemoryError) -> str:
     """The reason for running out of memory. Of torch's long message, only the first two sentences are kept."""
     return f"the device ran out of memory ({'. '.join(str(error).split('. ')[:2])})"
+
+
+def _refuse_hidden_nesting(capturable: Capturable, backend: Backend, trial: Trial) -> None:
+    """Torch's transformers avoid nested tensors while their calls are watched, and then give other results."""
+    tracer = OpTracer(backend.device, capturable.generators)
+    with trial, backend.side_stream(), capturable.context(), warnings.catch_warnings(action="ignore"):
+        try:
+            tracer.run(capturable.fn, sees_calls=False)
+        finally:
+            tracer.undo()
+    for hazard in tracer.hazards:
+        if hazard.startswith("a nested tensor"):
+            raise UnsupportedError(f"{hazard}, which TransformerEncoder makes unless enable_nested_tensor=False")
 
 
 def _refuse_hidden_syncs(capturable: Capturable, backend: Backend, trial: Trial, earlier: OpTracer) -> None:

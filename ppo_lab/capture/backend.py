@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,16 @@ from ppo_lab.compiler.dispatch import RunOp
 from ppo_lab.utils.memory import available_bytes
 
 Function = Callable[[], list[Tensor]]
-Replay = Callable[..., None]
+
+
+class Recording(NamedTuple):
+    """What a `Backend` makes of a function."""
+
+    replay: Callable[..., None]
+    outputs: list[Tensor]
+    """Each replay overwrites them."""
+    can_fail: bool = False
+    """Whether a replay may raise an error that depends on the values in the tensors."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +35,15 @@ class Capturable:
     scope: Scope = field(default_factory=Scope)
     """The objects whose code it runs. It must not change them, since a replay would not."""
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
-    """A context to enter around every run of its Python code."""
+    """A context to enter around every trace of its Python code."""
+    plain_context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """The same for the runs in plain torch with which a replay is compared."""
     generators: Sequence[torch.Generator] = ()
     """The random generators that it may draw from, beside torch's default one."""
     samples: Sequence[Tensor] = ()
     """Its inputs that have a row for each sample. A backend may run it on a few rows at a time."""
+    read_only: Sequence[Tensor] = ()
+    """Copies of the caller's data. An edit of one would not reach the original, so it is a hazard."""
     settings: Callable[[], Any] = tuple
     """Returns whatever else a graph would freeze, such as the addresses of its inputs."""
     must_be_comparable: bool = False
@@ -42,15 +55,13 @@ class Backend(ABC):
 
     for_gpu = True
     """Whether code must keep the rules of a GPU, such as making no tensor on the host."""
-    rounds_as_torch = True
-    """Whether a replay runs torch's own kernels."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     @abstractmethod
-    def capture(self, capturable: Capturable, pool: str) -> tuple[Replay, list[Tensor]]:
-        """Record a function without running it. Returns the replay, and the outputs that each replay overwrites.
+    def capture(self, capturable: Capturable, pool: str) -> Recording:
+        """Record a function without running it.
 
         Graphs of one pool reuse each other's scratch memory: read one's outputs before replaying another.
         """

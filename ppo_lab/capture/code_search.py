@@ -94,7 +94,6 @@ class CodeSearch(Search):
     def __init__(self, scope: Scope, device: torch.device) -> None:
         super().__init__(scope, device)
         self._finds_path = self._reflects = False
-        self._users_names = set(scope.methods)
         self._libraries_names = _SPECIAL_METHODS | _UNNAMED_ATTRIBUTES
         self._namespaces: dict[int, _Namespace] = {}
 
@@ -120,7 +119,7 @@ class CodeSearch(Search):
                 for name in [name for name in list(table) if name not in followed and wanted(name)]:
                     followed.add(name)
                     self._follow(table.get, name)
-        if self._finds_path and not _FILE_ACCESS.isdisjoint(self._users_names):
+        if self._finds_path and not _FILE_ACCESS.isdisjoint(self.names):
             self.incomparable = self.incomparable or "a file"
         return self
 
@@ -180,7 +179,7 @@ class CodeSearch(Search):
         else:
             self._note_library_call(module.__name__)
             if module.__name__.partition(".")[0] in _PURE_PACKAGES:
-                self._add_namespace(vars(module), self._users_names.__contains__, may_grow=True)
+                self._add_namespace(vars(module), self.names.__contains__, may_grow=True)
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code, names = function.__code__, names_in(function.__code__)
@@ -193,7 +192,7 @@ class CodeSearch(Search):
             self._note_library_call(function.__globals__.get("__name__"), code.co_name)
             self._libraries_names |= names.attributes
             return
-        self._users_names |= names.attributes | names.strings
+        self.names |= names.attributes | names.strings
         self._reflects |= not _REFLECTION.isdisjoint(names.attributes)
         if "__subclasses__" in names.attributes:
             self._give_up("a list of subclasses")
@@ -230,7 +229,7 @@ class CodeSearch(Search):
             self._add_members(type(kind))
         else:
             self._note_library_call(kind.__module__, kind.__name__)
-            self._add_namespace(vars(kind), self._users_names.__contains__)
+            self._add_namespace(vars(kind), self.names.__contains__)
 
     def _visit_instance(self, value: Any) -> None:
         if isinstance(value, CONTAINERS):
@@ -269,7 +268,7 @@ class CodeSearch(Search):
                 self._summarize(tuple if of is None or _is_users_class(of) else len, table)
 
     def _is_named(self, name: str) -> bool:
-        return name != "__dict__" and (name in self._users_names or name in self._libraries_names)
+        return name != "__dict__" and (name in self.names or name in self._libraries_names)
 
     def _may_be_read(self, name: str) -> bool:
         return self._is_named(name) or (self._reflects and _is_ordinary(name))

@@ -4,9 +4,8 @@ from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from ppo_lab.capture.backend import Backend, Capturable, Replay
+from ppo_lab.capture.backend import Backend, Capturable, Recording
 from ppo_lab.capture.tracer import current_place
 from ppo_lab.compiler.passes import compile_trace
 from ppo_lab.compiler.primitives import blas
@@ -19,7 +18,6 @@ class CompiledCpu(Backend):
     """The `Backend` that replays a `Program`. Its replay takes a function to call wherever the code has a `pause`."""
 
     for_gpu = False
-    rounds_as_torch = False
 
     def __init__(self, device: torch.device) -> None:
         if not blas.takes_32_bit_sizes():
@@ -27,13 +25,13 @@ class CompiledCpu(Backend):
         super().__init__(device)
         self._threads = ThreadPool()
 
-    def capture(self, capturable: Capturable, pool: str) -> tuple[Replay, list[Tensor]]:
+    def capture(self, capturable: Capturable, pool: str) -> Recording:
         trace = partial(self.record, capturable)
         try:
             program, outputs = compile_trace(trace, capturable.samples, self._threads, current_place)
         except CannotCompile as reason:
             raise UnsupportedError(str(reason)) from reason
-        return program.replay, outputs
+        return Recording(program.replay, outputs, program.can_fail)
 
     def running(self) -> AbstractContextManager[None]:
         return blas.SINGLE_THREADED

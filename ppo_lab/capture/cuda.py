@@ -2,14 +2,14 @@
 
 import gc
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ppo_lab.capture.backend import Backend, Capturable
+from ppo_lab.capture.backend import Backend, Capturable, Recording
 
 # Up to torch 2.11, the allocator of pinned memory keeps a pointer to a graph whose capture failed.
 _failed_graphs: list[torch.cuda.CUDAGraph] = []
@@ -46,7 +46,7 @@ class Cuda(Backend):
         finally:
             torch.cuda.set_sync_debug_mode(mode)
 
-    def capture(self, capturable: Capturable, pool: str) -> tuple[Callable[[], None], list[Tensor]]:
+    def capture(self, capturable: Capturable, pool: str) -> Recording:
         graph, handle = torch.cuda.CUDAGraph(), self._pools.setdefault(pool, torch.cuda.graph_pool_handle())
         with self.side_stream(), _no_garbage_collection():
             torch.cuda.empty_cache()  # a graph's pool cannot use the memory that the warm-up has left in the cache
@@ -56,7 +56,7 @@ class Cuda(Backend):
             except BaseException:
                 self._recover(graph, pool, capturable.generators)
                 raise
-        return graph.replay, outputs
+        return Recording(graph.replay, outputs)
 
     def wait(self) -> None:
         torch.accelerator.current_stream(self._index).synchronize()  # `torch.cuda`'s takes several times as long
@@ -84,8 +84,9 @@ class Cuda(Backend):
 @contextmanager
 def _capturing(graph: torch.cuda.CUDAGraph, pool: Any, generators: Sequence[torch.Generator]) -> Iterator[None]:
     """Capture in this context. Unlike `torch.cuda.graph`, it raises the original error, which has the user's line."""
-    for generator in generators:
-        graph.register_generator_state(generator)
+    if torch.__version__ < "2.14.0a0":  # from then on, a generator registers itself when it is first used
+        for generator in generators:
+            graph.register_generator_state(generator)
     # "thread_local" lets other threads, such as a renderer's, go on calling CUDA meanwhile.
     graph.capture_begin(pool, capture_error_mode="thread_local")
     try:

@@ -7,7 +7,7 @@ from operator import call, is_
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ppo_lab.capture.code_search import CodeSearch
 from ppo_lab.capture.search import MODULE_TABLES, AttributeSearch, Scope, Search
@@ -27,6 +27,9 @@ class Guard:
         """Whether the code may draw from Python's or NumPy's generator, or set the state of torch's."""
         self.may_print = search.finds_print
         self.torch_generators = search.torch_generators
+        self.names = search.names
+        """The attributes that the user's code mentions."""
+        self.tensors: list[Any] = [each for each in search.seen.values() if type(each) in (Tensor, nn.Parameter)]
         self._seen = set(search.seen)
         self._copies, self._undos = search.copies, search.undos
         self._objects, self._summaries = search.objects, search.summaries
@@ -38,9 +41,14 @@ class Guard:
         return cls(CodeSearch(scope, device).run())
 
     @classmethod
-    def of_attributes(cls, scope: Scope, in_layers: bool = True) -> Self:
-        """Guards all that the owners hold, read or not: their layers, tensors, hooks, methods and other attributes."""
-        return cls(AttributeSearch(scope, in_layers).run())
+    def of_attributes(cls, scope: Scope, in_layers: bool = True, also: Callable[[], Any] = tuple) -> Self:
+        """Guards all that the owners hold, read or not: their layers, tensors, hooks, methods and other attributes.
+
+        It `also` guards what that function returns.
+        """
+        search = AttributeSearch(scope, in_layers).run()
+        search.summaries.add(call, also, ())
+        return cls(search)
 
     @classmethod
     def of_value(cls, read: Callable[[], Any]) -> Self:

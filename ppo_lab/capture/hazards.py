@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppo_lab.compiler.dispatch import storage_of
+
 
 class OnlyOnGpu(str):
     """The description of a hazard that comes from the host and the device being apart. The compiler can replay it."""
@@ -24,6 +26,7 @@ _READS = {
     Tensor.tolist: f"{_HOST_SYNC} (tolist)",
     Tensor.cpu: OnlyOnGpu(f"{_HOST_SYNC} (cpu)"),
     Tensor.__repr__: f"{_HOST_SYNC} (printing a tensor)",
+    **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), "a Python function of a tensor's values"),
 }
 _FACTORIES = {
     getattr(torch, name)
@@ -31,6 +34,9 @@ _FACTORIES = {
 }
 # These check or size something on the host, inside the operator.
 _SYNCING = {"randperm", "_linalg_check_errors", "_linalg_eigh", "_linalg_svd", "linalg_eig", "histc"}
+# These take sizes from the values of a tensor, and torch does not tag them so.
+_SPLITTING = (torch.tensor_split, Tensor.tensor_split)
+_PACKING = {"_pack_padded_sequence", "_pad_packed_sequence"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _SIZED_BY_DATA = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
@@ -39,6 +45,8 @@ def of_call(fn: Any, args: Sequence[Any], kwargs: dict[str, Any], host_tensors: 
     """The hazard in a call of torch's Python interface, such as a tensor's method."""
     if fn in _READS:
         return _READS[fn]
+    if fn in _SPLITTING and any(isinstance(each, Tensor) for each in (*args[1:], *kwargs.values())):
+        return f"{_HOST_SYNC} (tensor_split at a tensor's values)"
     if fn == Tensor.data.__set__:  # type: ignore[attr-defined]
         return "storage rebound by `.data =` (use copy_)"
     if fn in _FACTORIES and kwargs.get("device") is None and "out" not in kwargs:
@@ -55,9 +63,30 @@ def of_call(fn: Any, args: Sequence[Any], kwargs: dict[str, Any], host_tensors: 
 def is_excused(fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether this call's operators look like hazards on a CPU, but are none on a GPU."""
     if fn is torch.nn.functional.one_hot:  # it checks its range on a CPU only
-        return (args[1] if len(args) > 1 else kwargs.get("num_classes", -1)) != -1
+        classes = args[1] if len(args) > 1 else kwargs.get("num_classes", -1)
+        return not isinstance(classes, Tensor) and classes != -1
     fills = fn is Tensor.__setitem__ and isinstance(args[2], (int, float))
     return fills and not _has_index(args[1], (Tensor, list, np.ndarray))
+
+
+def of_unseen_tensors(args: Sequence[Any], kwargs: dict[str, Any], seen: Collection[int]) -> str | None:
+    """For a call that has made a tensor from Python data. `seen` are the storages that its operators were given.
+
+    Torch reads a tensor inside a list without any operator, as in `torch.tensor([a, b])` or `x[:, [i, j]]`.
+    """
+    pending = [each for each in (*args, *kwargs.values()) if not isinstance(each, Tensor)]
+    while pending:
+        if isinstance(item := pending.pop(), Tensor):
+            if storage_of(item) not in seen:
+                return f"{_HOST_SYNC} (a tensor made from a list of tensors; use torch.stack)"
+        elif isinstance(item, Sequence) and not isinstance(item, (str, bytes, range)):
+            pending += item
+    return None
+
+
+def of_nested(op: Any, tensors: list[Tensor]) -> str | None:
+    """A nested tensor's shapes depend on values. Torch's transformers make one from a padding mask."""
+    return "a nested tensor" if op.name().startswith("aten::_nested") or any(x.is_nested for x in tensors) else None
 
 
 def of_operator(
@@ -73,7 +102,7 @@ def of_operator(
         masked = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
         if masked:  # assigning through a mask leaves every shape as it is
             return (str if name == "index" else OnlyOnGpu)(f"{_HOST_SYNC} (indexing by a mask)")
-    elif _SIZED_BY_DATA.intersection(op.tags) and kwargs.get("output_size") is None:
+    elif name in _PACKING or (_SIZED_BY_DATA.intersection(op.tags) and kwargs.get("output_size") is None):
         return f"{_HOST_SYNC} ({name})"
     elif name in _SYNCING:
         return OnlyOnGpu(f"{_HOST_SYNC} ({name})")

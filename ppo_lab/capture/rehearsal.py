@@ -1,14 +1,13 @@
 """Imitates a CUDA graph on a CPU, so that the capture code can be tested without a GPU."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ppo_lab.capture.backend import Backend, Capturable
+from ppo_lab.capture.backend import Backend, Capturable, Recording
 from ppo_lab.compiler.dispatch import new_tensors, tensors_in, written_by
 
 
@@ -42,14 +41,14 @@ class Rehearsal(Backend):
     As in a real graph, Python values are frozen, tensors keep their addresses, and each replay overwrites the outputs.
     """
 
-    def capture(self, capturable: Capturable, pool: str) -> tuple[Callable[[], None], list[Tensor]]:
+    def capture(self, capturable: Capturable, pool: str) -> Recording:
         ops = OpList()
         outputs = self.record(capturable, ops.run)
         for traced in ops:  # a real graph's results hold nothing until its first replay
             for result in traced.results.values():
                 if result.is_floating_point():
                     result.fill_(math.nan)
-        return lambda: replay(ops), outputs
+        return Recording(lambda: replay(ops), outputs, can_fail=True)
 
 
 def replay(ops: list[TracedOp]) -> None:

@@ -89,6 +89,8 @@ class Search(ABC):
         self.undos: list[Callable[[], Any]] = []
         self.torch_generators: list[torch.Generator] = []
         """Their states are not compared, since a graph follows them."""
+        self.names = set(scope.methods)
+        """The attributes that the user's code mentions."""
         self.incomparable: str | None = None
         self.finds_global_generator = self.finds_print = False
         self._scope, self._device = scope, device

@@ -30,8 +30,10 @@ class Trial:
         tensors: Iterable[Tensor] = (),
         generators: Iterable[torch.Generator] = (),
         own_draws: bool = False,
+        reads: Guard | None = None,
     ) -> None:
-        self._scope, self._device = scope, device
+        """`reads` is `Guard.of_code` of the scope, if that has been made already."""
+        self._scope, self._device, self._reads = scope, device, reads
         self.attributes = Guard.of_attributes(scope)
         modules, tensors = scope.modules(), list(tensors)
         self._tensors = TensorCopy(dict.fromkeys([*(x for module in modules for x in module.buffers(False)), *tensors]))
@@ -79,7 +81,8 @@ class Trial:
 
     @cached_property
     def _may_use_global_generators(self) -> bool:
-        return Guard.of_code(self._scope, self._device).may_use_global_generators
+        reads = Guard.of_code(self._scope, self._device) if self._reads is None else self._reads
+        return reads.may_use_global_generators
 
 
 class _OwnDraws(TorchDispatchMode):

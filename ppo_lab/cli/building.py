@@ -129,7 +129,7 @@ def passes_trial(model: PPO) -> bool:
     """Run an update on made-up data, and undo it. False if the variant raised, which may be the data's fault."""
     require_plain_step("policy's", model.policy.optimizer)
     trainer = parts_of(model).trainer
-    if why_sb3_loop(model.rollout_buffer):  # SB3's loop runs no variant
+    if why_sb3_loop(model, parts_of(model).bases()):  # SB3's loop runs no variant
         return True
     variant, networks = trainer.variant, trainer.engines.networks
     if not networks.runs_users_code:  # a user's layers may need real observations

@@ -124,7 +124,6 @@ _OURS: dict[str, Callable[..., Any]] = {
     "max": partial(_extreme, True),
     "min": partial(_extreme, False),
     "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
-    "log2": lambda x: x.log() / math.log(2),
     "argmin": lambda x, *args: (-x).argmax(*args),
     "mv": lambda matrix, vector: matrix.mm(vector[:, None])[:, 0],
     "dot": lambda a, b: (a * b).sum(dtype=a.dtype),

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ppo_lab.compiler.arena import plan
 from ppo_lab.compiler.dispatch import RunOp
+from ppo_lab.compiler.exactness import exact_before_jumps
 from ppo_lab.compiler.program import Program
 from ppo_lab.compiler.recorder import Recorder
 from ppo_lab.compiler.schedule import schedule
@@ -27,8 +28,10 @@ def compile_trace(
     code = recorder.code
     for output in outputs:  # these outlive a replay, so they keep the memory that they have
         code.buffer_of(output).storage = output.untyped_storage()
+    # Give torch the functions whose results are then rounded or compared.
+    steps = exact_before_jumps(recorder.operators)
     # Drop copies, repeated work and unused results.
-    steps = simplified(code.steps)
+    steps = simplified(steps)
     # Group the steps that can run on a few samples at a time: in blocks for the cache, and in shards for the threads.
     parts = schedule(steps, len(samples[0]) if samples else 1, [code.buffer_of(each) for each in samples])
     # Give the intermediate results their addresses.

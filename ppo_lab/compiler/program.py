@@ -20,7 +20,7 @@ from ppo_lab.compiler.pause import is_pause
 from ppo_lab.compiler.primitives import interpreter, scalar, table
 from ppo_lab.compiler.primitives.library import kernel_address
 from ppo_lab.compiler.segments import Segment, steps_of
-from ppo_lab.compiler.steps import Buffer, CannotCompile, Instruction, Operand, TensorSpec, TorchCall
+from ppo_lab.compiler.steps import Buffer, CannotCompile, Instruction, Operand, Step, TensorSpec, TorchCall
 from ppo_lab.compiler.threads import ThreadPool
 
 _data_ptr = torch.UntypedStorage.data_ptr
@@ -50,6 +50,8 @@ class Program:
         self._threads = threads
         self._arena = torch.zeros(arena_bytes, dtype=torch.uint8).untyped_storage()
         steps = [step for part in parts for step in steps_of(part)]
+        self.can_fail = any(map(_can_fail, steps))
+        """Whether a replay may raise an error that depends on the values in the tensors."""
         outside = dict.fromkeys(x.buffer for step in steps for x in step.accesses() if x.buffer.storage is not None)
         _refuse_overlaps(outside, {each.buffer for step in steps for each in step.accesses() if each.writes})
         self._outside = sorted(outside, key=lambda buffer: buffer.is_constant)
@@ -102,7 +104,7 @@ class Program:
 
     def _follow_moves(self) -> None:
         if any(storage.nbytes() < buffer.nbytes for storage, buffer in zip(self._movable, self._outside, strict=False)):
-            raise RuntimeError('A tensor that a captured graph uses has been resized. Pass engine="eager".')
+            raise RuntimeError("A tensor that a captured graph uses has been resized")
         self._bases[: len(self._movable)] = self._addresses = list(map(_data_ptr, self._movable))
 
     def _write_segment(self, segment: Segment) -> list[int]:
@@ -158,6 +160,8 @@ class Program:
                 output = run()
             fresh = [output] if type(output) is Tensor else tensors_in(output)
             for index, result in results:
+                if fresh[index].shape != result.shape:  # a copy might broadcast it
+                    raise RuntimeError(f"The shape of a result of {call.op} has changed")
                 result.copy_(fresh[index])
 
         return run_and_copy if results else run
@@ -168,6 +172,10 @@ class Program:
             storage, offset = self._arena, offset + self._places[spec.buffer].offset // spec.dtype.itemsize
         tensor = torch.empty(0, dtype=spec.dtype).set_(storage, offset, spec.shape, spec.strides)
         return tensor.conj() if spec.is_conjugate else tensor
+
+
+def _can_fail(step: Step) -> bool:
+    return step.error is not None if isinstance(step, Instruction) else step.op not in _QUICKER_CALLS
 
 
 def _index_error(failed: Instruction) -> Exception:

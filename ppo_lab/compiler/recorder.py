@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ppo_lab.compiler import exactness
 from ppo_lab.compiler.decompositions import decomposition_of
 from ppo_lab.compiler.dispatch import new_tensors, tensors_in, written_by
 from ppo_lab.compiler.emitter import Emitter, NoKernel
@@ -29,13 +30,30 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self._place = place
         self.code = Emitter()
+        self.operators: list[exactness.Recorded] = []
         self._known: set[Buffer] = set()  # intermediate results whose contents are the same in every replay
         self._decomposing: list[Any] = []
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.run(op, args, kwargs or {})
+        return self._record(op, args, kwargs or {})
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run one of the function's operators, and add it to `operators`."""
+        start, inputs = len(self.code.steps), tensors_in((args, kwargs))
+        self._was_decomposed = False
+        output = self._record(op, args, kwargs)
+        if steps := self.code.steps[start:]:
+            targets, fresh = written_by(op, args, kwargs), new_tensors(output, inputs)
+            results = [*targets, *fresh.values()]
+            exact = None
+            if exactness.may_round_otherwise(op, steps, self._was_decomposed):
+                exact = self._torch_call(TorchCall(op, args, kwargs, [], []), inputs, targets, fresh)
+            reads, writes = (set(map(self.code.buffer_of, each)) for each in (inputs, results))
+            jumps = exactness.jumps(op, kwargs, inputs, results)
+            self.operators.append(exactness.Recorded(steps, reads, writes, exactness.is_product(op), jumps, exact))
+        return output
+
+    def _record(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run an operator, and record the quickest way to repeat it."""
         code, inputs = self.code, tensors_in((args, kwargs))
         output = op(*args, **kwargs)
@@ -59,7 +77,10 @@ class Recorder(TorchDispatchMode):
             or (is_known and self._attempt(self._keep_values, results))
             or self._attempt(self._decompose, op, args, kwargs, output, targets)
         ):
-            self._call_torch(TorchCall(op, args, kwargs, [], [], has_effects=has_effects), inputs, targets, fresh)
+            if self._decomposing:  # one call for the whole operator is quicker than one for a part of it
+                raise NoKernel
+            call = TorchCall(op, args, kwargs, [], [], has_effects=has_effects)
+            code.steps.append(self._torch_call(call, inputs, targets, fresh))
         if is_known and not has_effects:
             self._known.update(map(code.buffer_of, results))
         return output
@@ -112,12 +133,11 @@ class Recorder(TorchDispatchMode):
                 if own.shape != result.shape:
                     raise NoKernel
                 self.code.copy(own, result)
+        self._was_decomposed = True
 
-    def _call_torch(
+    def _torch_call(
         self, call: TorchCall, inputs: list[Tensor], targets: list[Tensor], fresh: dict[int, Tensor]
-    ) -> None:
-        if self._decomposing:  # one call for the whole operator is quicker than one for a part of it
-            raise NoKernel
+    ) -> TorchCall:
         if call.op.namespace == "aten" and (in_place := _DRAWN_IN_PLACE.get(call.op.overloadpacket.__name__)):
             call.op, call.args, call.kwargs = in_place.default, (fresh[0],), {"generator": call.kwargs.get("generator")}
             inputs, targets, fresh = [], [fresh[0]], {}
@@ -125,7 +145,7 @@ class Recorder(TorchDispatchMode):
         call.reads, call.updated = list(map(self._spec, inputs)), list(map(self._spec, targets))
         call.results = {index: self._spec(tensor) for index, tensor in fresh.items()}
         call.grad_enabled = torch.is_grad_enabled()
-        self.code.steps.append(call)
+        return call
 
     def _spec(self, tensor: Tensor) -> TensorSpec:
         layout = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()

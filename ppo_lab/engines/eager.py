@@ -27,7 +27,7 @@ from ppo_lab.engines.interface import (
     UpdateStep,
 )
 from ppo_lab.maths import GaeInputs
-from ppo_lab.policy.actor_critic import ActorCritic, reachable
+from ppo_lab.policy.actor_critic import ActorCritic, parameters_behind
 from ppo_lab.utils.memory import upload
 from ppo_lab.utils.trees import Tree, tree_map
 from ppo_lab.variant.batch import Batch, Coefficients
@@ -86,6 +86,8 @@ class DeviceHyperparams:
 class EagerUpdateStep:
     """The `UpdateStep` that uses autograd, with SB3's operators in SB3's order."""
 
+    is_captured = False
+
     def __init__(
         self, inputs: PhaseInputs, networks: ActorCritic, variant: CombinedVariant, micro_batch_size: int | None
     ) -> None:
@@ -142,7 +144,7 @@ class EagerUpdateStep:
             batch = self._batch(indices, self._advantages(indices))
             losses = self._variant.losses(batch, self._terms, None)
             of_critic = batch.values.sum() + losses.pop("value") + losses.pop("extra_value", 0)
-            return reachable(of_critic, self.trained) - reachable(weighted_sum(losses, batch), self.trained)
+            return (parameters_behind(of_critic) - parameters_behind(weighted_sum(losses, batch))) & set(self.trained)
 
     def grads(self) -> list[Tensor]:
         return [parameter.grad for parameter in self.trained if parameter.grad is not None]
@@ -156,6 +158,12 @@ class EagerUpdateStep:
         sums = self._clip_sums.clone()
         self._clip_sums.zero_()
         return sums
+
+    def disagreement(self) -> str | None:
+        return None
+
+    def undo(self) -> bool:
+        return False
 
     def clip(self) -> None:
         groups = ([p.grad for p in group if p.grad is not None] for group in self._clip_groups)

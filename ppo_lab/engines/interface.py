@@ -51,6 +51,8 @@ class EngineContext:
     micro_batch_size: int | None
     chunk_size: int
     """The most observations that `Engine.values` is given at once."""
+    has_users_callback: bool
+    """Whether the model has had a callback of the user's, which may read or change anything at any step."""
     defers_values: bool
     """Whether values may be computed after collection. For that, the critic must give the same later, in any batch."""
     values_with_acting: bool
@@ -93,6 +95,8 @@ class UpdateStep(Protocol):
 
     names: list[str]
     """The name of each entry in the statistics. The list grows when a variant logs a new name."""
+    is_captured: bool
+    """Whether it replays graphs, so that the loop must ask for its `disagreement`."""
 
     def order(self, indices: Any) -> Any:
         """Convert an epoch's sample indices to the type whose slices `gradient` takes."""
@@ -111,6 +115,12 @@ class UpdateStep(Protocol):
 
         Returns a vector of two sums over the steps: of the gradient's norm before clipping, and of the steps clipped.
         """
+
+    def disagreement(self) -> str | None:
+        """Called after `finish`. It runs any check that is due, and says how the graphs differ from plain torch."""
+
+    def undo(self) -> bool:
+        """Take back the steps after a disagreement. False if they stand, since plain torch took any that failed."""
 
 
 class Engine(ABC):
@@ -137,6 +147,9 @@ class Engine(ABC):
 
     def start_rollout(self) -> None:  # noqa: B027
         """Called before each rollout, to notice what has changed since the last."""
+
+    def release(self) -> None:  # noqa: B027
+        """Free its graphs. It may still be called afterwards."""
 
     def running(self) -> AbstractContextManager[None]:
         """A context around each stage, for settings of the whole process."""

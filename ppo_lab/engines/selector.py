@@ -13,12 +13,12 @@ from torch import Tensor
 
 from ppo_lab.capture.budget import RecaptureBudget
 from ppo_lab.capture.guard import Guard
-from ppo_lab.engines.critic_probe import why_values_cannot_be_deferred
 from ppo_lab.engines.interface import ActOutput, DeviceStep, Engine, EngineContext, PhaseInputs, UpdateStep
 from ppo_lab.engines.table import ENGINES, STAGES, candidates
-from ppo_lab.errors import NeedsRealData, UnsupportedError, UsageError, describe
+from ppo_lab.errors import Disagreement, NeedsRealData, UnsupportedError, UsageError, describe
 from ppo_lab.maths import GaeInputs
 from ppo_lab.policy.actor_critic import ActorCritic
+from ppo_lab.policy.batching import UnchangedCritic, can_batch_values
 from ppo_lab.policy.recurrent import actor_critic_of
 from ppo_lab.utils.trees import Tree
 from ppo_lab.variant.combined import CombinedVariant
@@ -46,13 +46,14 @@ class EngineSelector:
     """Owns a model's engines, and forwards each call to the engine of its stage.
 
     Under `engine="auto"`, a stage that an engine refuses goes to the next in `table.ENGINES`. Under a named engine,
-    the user gets an error. Call `select` before anything else.
+    the user gets an error. A stage whose graph has disagreed with plain torch goes to `eager` for good.
+    Call `select` before anything else.
     """
 
     networks: ActorCritic
     context: EngineContext
     reasons: dict[str, str]
-    """Why a stage runs on a slower engine. Under "batch_values", why values cannot be computed after collection."""
+    """Why a stage runs on a slower engine."""
 
     def __init__(
         self,
@@ -70,7 +71,7 @@ class EngineSelector:
         self._policy: Guard | None = None  # None until a choice has succeeded
         self._budget = RecaptureBudget()
         self._has_run = False  # since the latest choice
-        self._why_never_defer: str | None = None
+        self._disagreements: dict[str, str] = {}  # by stage
         self._has_seen_users_callback = False
         self._real_observations: Tree = None
         self._announced: set[str] = set()
@@ -106,14 +107,19 @@ class EngineSelector:
 
     def start_rollout(self, has_users_callback: bool) -> None:
         self._budget.next_round()
-        self._has_seen_users_callback |= has_users_callback
+        if has_users_callback and not self._has_seen_users_callback:
+            self._has_seen_users_callback, self._policy = True, None
         self.select()
-        if has_users_callback and self.context.defers_values:  # it could change the critic in mid-rollout
-            self._choose()
         self.announce()
         self._has_run = True
         for engine in dict.fromkeys(self._by_stage.values()):
             engine.start_rollout()
+        self._critic = UnchangedCritic(self.networks) if self.context.defers_values else None
+
+    def end_rollout(self) -> None:
+        """Raise if values that were left until now would be those of another critic."""
+        if self._critic is not None and self._policy is not None:
+            self._critic.require(self._read_policy() is not self._request.policy or self._policy.changed())
 
     def after_callback(self) -> None:
         """A quicker `select`, for use after each step at which the user's callback has run."""
@@ -127,20 +133,13 @@ class EngineSelector:
     def start_update(self, observe: Callable[[], Tree]) -> None:
         """`observe` returns a few of the rollout's observations.
 
-        The first time, a user's networks are tried again on those. Made-up observations may have made them fail, or
-        may have missed a branch that real ones take.
+        The first time, a policy of the user's class is tried again on those. Made-up observations may have made it
+        fail, or may have missed a branch that real ones take.
         """
         self.select()
-        networks = self.networks
-        if networks.needs_real_observations:
+        if self.networks.needs_real_observations:
             self._real_observations = observe()
             self._choose()
-        elif self._real_observations is None and self.context.defers_values and not networks.only_builtin_layers:
-            self._real_observations = observe()
-            probed = actor_critic_of(networks.policy, networks.bf16, self.context.automatic, self._real_observations)
-            if (reason := why_values_cannot_be_deferred(probed)) is not None:
-                self._why_never_defer = reason
-                self._choose()
         self.announce()
         self._has_run = True
 
@@ -156,8 +155,7 @@ class EngineSelector:
         try:  # this is `_call` written out, since it runs at every step
             return self._by_stage["act"].act(observations)
         except UnsupportedError as reason:
-            self._refuse("act", reason)
-        self.announce()
+            self.refuse("act", reason)
         return self.act(observations)
 
     def check_rollout_step(self, device_step: DeviceStep) -> None:
@@ -178,12 +176,18 @@ class EngineSelector:
     def update_step(self, inputs: PhaseInputs) -> UpdateStep:
         return self._call("update", lambda engine: engine.update_step(inputs))
 
+    def refuse(self, stage: str, reason: UnsupportedError) -> None:
+        """Hand a stage to another engine in the middle of training, and say so."""
+        if isinstance(reason, Disagreement):
+            self._by_stage[stage].release()  # so the other stages' graphs are captured again, and checked as new ones
+        self._refuse(stage, reason)
+        self.announce()
+
     def _call(self, stage: str, call: Callable[[Engine], Any]) -> Any:
         try:
             return call(self._by_stage[stage])
         except UnsupportedError as reason:
-            self._refuse(stage, reason)
-        self.announce()
+            self.refuse(stage, reason)
         return self._call(stage, call)
 
     def _choose(self) -> None:
@@ -196,7 +200,9 @@ class EngineSelector:
         networks = actor_critic_of(request.policy, bf16, automatic, self._real_observations, request.action_masks)
         if self._variant.heads is not None and networks.heads is not self._variant.heads:
             raise UsageError(f"The variant {self._variant.name} was set up with another policy. Make a new model.")
-        self.networks, defers = networks, request.batch_values and self._can_defer_values(networks)
+        self.networks = networks
+        runs_other_code = self._has_seen_users_callback or self._variant.has_users_heads
+        defers = request.batch_values and not runs_other_code and can_batch_values(networks)
         self.context = EngineContext(
             networks,
             self._variant,
@@ -207,6 +213,7 @@ class EngineSelector:
             request.rollout_bytes,
             request.micro_batch_size,
             chunk_size=min(networks.chunk_size, request.micro_batch_size or networks.chunk_size),
+            has_users_callback=self._has_seen_users_callback,
             defers_values=defers,
             # Later, a shared trunk or an LSTM would run a second time.
             values_with_acting=not defers or bool(networks.lstm_state_shape) or networks.shares_weights,
@@ -216,23 +223,14 @@ class EngineSelector:
         with suppress(NeedsRealData):
             self._trial_inputs = self._make_trial_inputs(networks)
         self._candidates = {stage: candidates(request.engine, networks.device.type, stage) for stage in STAGES}
+        if automatic:
+            self._candidates |= {stage: ["eager"] for stage in self._disagreements}
+            self.reasons |= self._disagreements
         self._engines: dict[str, Engine] = {}
         self._by_stage: dict[str, Engine] = {}
         for stage in STAGES:
             self._try_first_candidate(stage)
         self._policy = networks.guard()
-
-    def _can_defer_values(self, networks: ActorCritic) -> bool:
-        if networks.custom_reason or self._has_seen_users_callback:
-            return False
-        try:
-            obstacle = self._why_never_defer or why_values_cannot_be_deferred(networks)
-        except NeedsRealData:
-            networks.needs_real_observations = True
-            return False
-        if obstacle is not None:
-            self.reasons["batch_values"] = obstacle
-        return obstacle is None
 
     def _try_first_candidate(self, stage: str) -> None:
         name = self._candidates[stage][0]
@@ -258,11 +256,13 @@ class EngineSelector:
         for affected in (stage, "values") if stage == "act" and self.context.values_with_acting else (stage,):
             if self._candidates[affected][0] == name:
                 del self._candidates[affected][0]
+                if isinstance(reason, Disagreement):
+                    self._candidates[affected], self._disagreements[affected] = ["eager"], str(reason)
                 self.reasons[affected] = str(reason)
                 self._try_first_candidate(affected)
 
     def _reason_text(self) -> str:
         stages: dict[str, list[str]] = {}
         for stage, reason in self.reasons.items():
-            stages.setdefault(reason, []).append("values come with acting" if stage == "batch_values" else stage)
+            stages.setdefault(reason, []).append(stage)
         return "; ".join(f"{', '.join(names)}: {reason}" for reason, names in stages.items())

@@ -69,9 +69,8 @@ class ActorCritic:
         self.modules = list(policy.modules())
         self.heads = Heads.of(policy)
         are_builtin = all(map(is_library_class, map(type, self.modules)))
-        self.only_builtin_layers = are_builtin and not self.heads.owners
-        """Whether every module is from torch or SB3, and no head is a variant's, so that no user's code runs in it."""
-        self.runs_users_code = bool(self.custom_reason) or not self.only_builtin_layers
+        self.runs_users_code = bool(self.custom_reason or self.heads.owners) or not are_builtin
+        """False if every module is from torch or SB3, and no head is a variant's."""
         self.discrete_actions = isinstance(policy.action_space, spaces.Discrete)
         # A user's extractor may call `view` on a convolution's output, which fails in the channels-last layout.
         self._channels_last = channels_last and are_builtin and any(type(m) is nn.Conv2d for m in self.modules)
@@ -206,11 +205,17 @@ class ActorCritic:
     def guard(self) -> Guard:
         """Guards the policy's layers, settings, hooks and methods, and the addresses of its tensors."""
         scratch = inspection.SCRATCH | {nn.Module: ("training",)}
-        return Guard.of_attributes(Scope([self.policy], scratch=scratch), in_layers=False)
+        patches = inspection.callees_of(self.policy).changes
+        return Guard.of_attributes(Scope([self.policy], scratch=scratch), in_layers=False, also=patches)
 
     def critic(self) -> nn.Module:
         """The policy's modules on which the values depend."""
         return self._path(self.policy.vf_features_extractor, self.policy.mlp_extractor.value_net, "value_net")
+
+    @cached_property
+    def critics_tensors(self) -> list[Tensor]:
+        critic = self.critic()
+        return [*critic.parameters(), *critic.buffers()]
 
     def _path(self, extractor: nn.Module, hidden: nn.Module, head: str) -> nn.Module:
         """A variant with a head of its own may have removed the policy's."""
@@ -264,7 +269,7 @@ class ActorCritic:
         if not self.custom_reason:
             actor = self._path(policy.pi_features_extractor, policy.mlp_extractor.policy_net, "action_net")
             return set(actor.parameters()), set(self.critic().parameters())
-        trained = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+        own: set[Tensor] = set(policy.parameters())
         self.needs_real_observations = self.observed is None  # the policy may take other branches on real ones
         with self.trial(), torch.enable_grad():
             policy.set_training_mode(False)
@@ -279,7 +284,7 @@ class ActorCritic:
                     raise NeedsRealData from error
                 raise
             assert values is not None
-            return reachable(log_prob, trained), reachable(values, trained)
+            return own & parameters_behind(log_prob), own & parameters_behind(values)
 
     def _call(self, method: str, inputs: Tree, sequences: Sequences | None, *actions: Tensor) -> Any:
         """Call one of a customised policy's own methods."""
@@ -364,9 +369,13 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
-def reachable(output: Tensor, parameters: Sequence[Tensor]) -> set[Tensor]:
-    """Those of the parameters on which `output` depends."""
-    if not output.requires_grad:
-        return set()
-    grads = torch.autograd.grad(output.sum(), parameters, allow_unused=True, retain_graph=True)
-    return {parameter for parameter, grad in zip(parameters, grads, strict=True) if grad is not None}
+def parameters_behind(tensor: Tensor) -> set[Tensor]:
+    """The leaves of a tensor's autograd graph. No backward pass runs, since cuDNN's RNNs have none in evaluation."""
+    if tensor.grad_fn is None:
+        return {tensor} if tensor.requires_grad else set()
+    seen, pending = set(), [tensor.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]  # type: ignore[misc]
+    return {node.variable for node in seen if hasattr(node, "variable")}

@@ -11,7 +11,8 @@ from torch.distributions import Bernoulli, Categorical, Normal
 from ppo_lab.capture.search import GLOBAL_HOOKS, MODULE_HOOKS
 from ppo_lab.errors import UsageError
 from ppo_lab.policy.hybrid import HybridDistribution
-from ppo_lab.users_code import patched_method, patched_on_class
+from ppo_lab.users_code import is_library_class, patched_method, patched_on_class
+from ppo_lab.utils.patches import Callees, callees
 
 _POLICIES = (
     policies.ActorCriticPolicy,
@@ -36,6 +37,12 @@ _DISTRIBUTIONS = (
 _RECURRENT_METHODS = (
     *("forward", "evaluate_actions", "get_distribution", "predict_values"),
     *("extract_features", "_process_sequence", "__call__"),
+)
+# The methods of policies, layers and distributions that run while acting or training.
+_IN_A_PASS = (
+    *(name for name in _RECURRENT_METHODS if name != "__call__"),
+    *("_get_action_dist_from_latent", "forward_actor", "forward_critic", "_conv_forward"),
+    *("proba_distribution", "apply_masking", "get_actions", "get_noise", "sample", "rsample", "log_prob", "entropy"),
 )
 DISTRIBUTION_RESULTS = (
     *("distribution", "distributions", "gaussian_actions"),
@@ -93,9 +100,17 @@ def why_hooked(policy: policies.ActorCriticPolicy) -> str | None:
         if method := patched_method(part):
             return f"{type(part).__name__}.{method} was replaced"
     for kind in (Bernoulli, Categorical, Normal):
-        if method := patched_on_class(kind, ("__init__", "sample", "rsample", "log_prob", "entropy")):
-            return f"torch's {kind.__name__}.{method} was replaced"
-    return None
+        if patched_on_class(kind, ["__init__"]):
+            return f"torch's {kind.__name__}.__init__ was replaced"
+    return (name := callees_of(policy).replaced()) and f"{name} was replaced"
+
+
+def callees_of(policy: policies.ActorCriticPolicy) -> Callees:
+    """What the libraries' code calls in a pass through this policy. A graph calls none of it again."""
+    kinds = {type(part) for part in (policy.action_dist, *policy.modules())} | {Bernoulli, Categorical, Normal}
+    bases = {base for kind in kinds for base in kind.__mro__ if is_library_class(base) and base is not nn.Module}
+    theirs = [base for base in bases if not base.__module__.startswith("ppo_lab.")]
+    return callees(tuple(sorted(theirs, key=repr)), _IN_A_PASS)
 
 
 def has_gradient_hook(parameter: Tensor) -> bool:

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +24,9 @@ class WeightsCopy(TensorCopy):
         self._places = [(table, name, live) for table in tables for name, live in table.items() if live is not None]
         held = [leaf for holder in holders for value in vars(holder).values() for leaf in _changing_tensors(value)]
         super().__init__(dict.fromkeys([*(live for _, _, live in self._places), *held]))
+        self._rnns = [module for module in self._modules if isinstance(module, nn.RNNBase)]
+        if self._rnns:  # cuDNN needs an RNN's weights in one block of memory, and a deep copy keeps them so
+            self.saved = deepcopy([live.detach() for live in self.live])
         self.of = dict(zip(self.live, self.saved, strict=True))
         """The copy of each parameter and buffer."""
 
@@ -29,9 +34,12 @@ class WeightsCopy(TensorCopy):
     def swapped_in(self) -> Iterator[None]:
         """A context in which the module uses the copy, in evaluation mode and without gradients."""
         modes = [module.training for module in self._modules]
-        swaps = [(table, name, self.of[live]) for table, name, live in self._places]
+        swaps: list[tuple[Any, str, Any]] = [(table, name, self.of[live]) for table, name, live in self._places]
         for table in map(vars, self._holders):
             swaps += [(table, name, self._with_copies(each)) for name, each in table.items() if _changing_tensors(each)]
+        for rnn in self._rnns:  # if it found other weights than it lists, it would move them all to new memory
+            weights = [self.of.get(getattr(rnn, name), getattr(rnn, name)) for name in rnn._flat_weights_names]
+            swaps += [(vars(rnn), "_flat_weights", weights), (vars(rnn), "_flat_weight_refs", list(map(ref, weights)))]
         current = [table[name] for table, name, _ in swaps]
         try:
             for module in self._modules:

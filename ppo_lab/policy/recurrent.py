@@ -74,8 +74,7 @@ class RecurrentActorCritic(ActorCritic):
 
     @cached_property
     def _reached(self) -> tuple[set[Tensor], set[Tensor]]:
-        with torch.backends.cudnn.flags(enabled=False):  # its LSTM has no gradient in evaluation mode
-            actor, critic = super()._reached
+        actor, critic = super()._reached
         if self.custom_reason:
             return actor, critic
         actor |= set(self.policy.lstm_actor.parameters())

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import stable_baselines3
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
 from torch import Tensor
 from torch.nn import Parameter
@@ -112,7 +112,7 @@ def seed_environments(model: Model, first: int) -> None:
     if rank > 0 and first != model.seed and model.seed is not None:
         # This rank's usual seed for torch, seed + rank * n_envs, may be the seed of another run of the same sweep.
         seed = int(np.random.SeedSequence([model.seed, rank]).generate_state(1)[0])
-        stable_baselines3.PPO.set_random_seed(model, seed)  # type: ignore[arg-type]
+        BaseAlgorithm.set_random_seed(model, seed)  # type: ignore[arg-type]
     model.env.seed((first + rank * model.n_envs) % 2**32)
 
 

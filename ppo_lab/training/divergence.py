@@ -17,7 +17,7 @@ from ppo_lab.errors import Diverged
 from ppo_lab.training.model import Model
 from ppo_lab.training.rollout.finite import FiniteCheck, is_nan_error, naming_bad_observation
 from ppo_lab.training.update.optimizers import PhaseOptimizers
-from ppo_lab.utils.snapshots import TensorCopy
+from ppo_lab.utils.snapshots import TrainingCopy
 from ppo_lab.variant.combined import CombinedVariant
 
 
@@ -97,26 +97,21 @@ class DivergenceCheck:
 
 
 class Rollback:
-    """A copy of the weights and the optimizers' state from before an update. Each `save` reuses its memory."""
+    """The weights and the optimizers' state from before an update."""
 
     def __init__(self) -> None:
         self.step: int | None = None
         """`num_timesteps` at the start of that update. None if there is no complete copy."""
         self.weight_norm = math.nan
-        self._copy = TensorCopy([])
+        self._copy = TrainingCopy()
 
     def save(self, step: int, weights: Mapping[str, Tensor], optimizers: Sequence[Optimizer]) -> None:
         self.step, self._weights = None, weights
-        self._states = {each: {key: dict(state) for key, state in each.state.items()} for each in optimizers}
-        states = (state for each in self._states.values() for state in each.values())
-        self._copy.save([*weights.values(), *(v for state in states for v in state.values() if type(v) is Tensor)])
+        self._copy.save(weights.values(), optimizers)
         self.step = step
 
     def restore(self, optimizers: Sequence[Optimizer]) -> None:
-        self._copy.restore()
-        for optimizer in optimizers:
-            optimizer.state.clear()
-            optimizer.state.update({key: dict(state) for key, state in self._states.get(optimizer, {}).items()})
+        self._copy.restore(optimizers)
 
     @torch.no_grad()
     def non_finite_weight(self) -> str | None:
@@ -127,7 +122,7 @@ class Rollback:
         self.weight_norm = math.hypot(*of_parameters.values())
         if math.isfinite(sum(norms)):
             return None
-        for (name, now), before in zip(self._weights.items(), self._copy.saved, strict=False):
+        for (name, now), before in zip(self._weights.items(), self._copy.tensors.saved, strict=False):
             # An entry may have been -inf all along, to mask a logit.
             if not (now.isfinite() | (now == before) | before.isnan()).all():
                 return name

@@ -64,8 +64,6 @@ def run_iteration(trainer: Trainer, collect: Callable[[], bool], total_timesteps
 class OwnLoop:
     """Our `Loop`, which runs the networks on the engines."""
 
-    replaced_methods: tuple[str, ...] = ("learn", "collect_rollouts", "train")
-
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
 
@@ -78,6 +76,7 @@ class OwnLoop:
                 if not loop.collect():
                     return False
             with _timed(model, "values"):
+                engines.end_rollout()
                 last_values = complete_values(buffer, engines, collector.last_inputs())
                 loop.close(last_values)
                 if trainer.variant.replaces("prepare_rollout"):

@@ -16,9 +16,6 @@ from ppo_lab.training.trainer import Trainer
 class Loop(Protocol):
     """The bodies of the model's `collect_rollouts` and `train`, and what goes with them."""
 
-    replaced_methods: tuple[str, ...]
-    """The methods of SB3's PPO that never run on this loop."""
-
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, buffer: RolloutBuffer, n_steps: int) -> bool:
         """Fill the buffer with one rollout, its values and its advantages. False if the callback stopped training."""
 
@@ -38,13 +35,13 @@ class Loop(Protocol):
         """Say once which engines run. Without `say`, it is logged."""
 
 
-def select_loop(trainer: Trainer, inherited: Any, buffer: RolloutBuffer | None = None) -> Loop:
-    """Ours, unless the rollout buffer is a user's. Raises if SB3's loop is needed and cannot serve the settings.
+def select_loop(trainer: Trainer, inherited: Any, bases: tuple[type, ...], buffer: RolloutBuffer | None = None) -> Loop:
+    """Ours, unless the user has changed SB3's. Raises if SB3's loop is needed and cannot serve the settings.
 
-    `inherited` has the model's methods from before we overrode them. `buffer` is the one about to be filled, if that
-    may not be the model's.
+    `inherited` has the model's methods from before we overrode them, and `bases` are the classes that define those.
+    `buffer` is the one about to be filled, if that may not be the model's.
     """
-    if (reason := why_sb3_loop(trainer.model.rollout_buffer)) is not None:
+    if (reason := why_sb3_loop(trainer.model, bases)) is not None:
         require_plain_settings(trainer.model, trainer.variant, trainer.translation, reason)
     elif buffer is None or isinstance(buffer, Buffer):
         return OwnLoop(trainer)

@@ -17,6 +17,7 @@ class Model(Protocol):
     policy: ActorCriticPolicy
     env: VecEnv | None
     rollout_buffer: RolloutBuffer
+    rollout_buffer_class: Any
     observation_space: Any
     action_space: Any
     device: torch.device

@@ -1,15 +1,15 @@
-"""Where our loop meets SB3's: falling back to SB3's loop, and warning of changes to it that ours does not follow."""
+"""SB3's own loop, which takes over when the user has changed something that only it would call."""
 
-import inspect
 import logging
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import sb3_contrib
-import stable_baselines3
+from sb3_contrib.common.maskable import buffers as maskable_buffers
+from sb3_contrib.ppo_mask.ppo_mask import MaskablePPO
+from sb3_contrib.ppo_recurrent.ppo_recurrent import RecurrentPPO
+from stable_baselines3.common import buffers
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
@@ -21,35 +21,42 @@ from ppo_lab.policy.building import is_maskable, is_recurrent
 from ppo_lab.policy.spaces import SpaceTranslation
 from ppo_lab.training.model import Model
 from ppo_lab.training.rollout.buffer import Buffer, replaced_method
+from ppo_lab.training.rollout.buffer_choice import replace_buffer
 from ppo_lab.training.rollout.finite import FiniteCheck
 from ppo_lab.training.rollout.state import Episodes
 from ppo_lab.training.trainer import Trainer
+from ppo_lab.users_code import is_library_class
+from ppo_lab.utils.patches import callees
 from ppo_lab.variant.combined import CombinedVariant
 
 log = logging.getLogger("ppo_lab")
 # The minor versions of SB3 against which our loop is tested.
 TESTED_VERSIONS = ("2.9",)
-_SB3_FOLDER = Path(stable_baselines3.__file__).parent
+_OF_THE_MODEL = ("learn", "collect_rollouts", "train")
+_OF_THE_BUFFER = ("add", "get", "_get_samples", "compute_returns_and_advantage", "swap_and_flatten", "to_torch")
+_BUFFERS = buffers.BaseBuffer, buffers.RolloutBuffer, buffers.DictRolloutBuffer
+_MASKABLE_BUFFERS = maskable_buffers.MaskableRolloutBuffer, maskable_buffers.MaskableDictRolloutBuffer
 
 
 class Sb3Loop:
     """The `Loop` that runs SB3's own `collect_rollouts` and `train`, with our checks for NaN and our episode log.
 
-    It serves a rollout buffer of the user's. Our loop bypasses the buffer's `add` and `get`, so it would ignore what
-    the user has changed in them. With a maskable policy, it runs sb3-contrib's loop.
+    It serves a rollout buffer of the user's, whose `add` and `get` our loop would bypass, and a patch on anything else
+    that only SB3's loop calls. With a maskable policy, it runs sb3-contrib's loop.
     """
-
-    replaced_methods: tuple[str, ...] = ("learn",)
 
     def __init__(self, trainer: Trainer, inherited: Any, reason: str) -> None:
         self._trainer, self._inherited, self._reason = trainer, inherited, reason
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, buffer: RolloutBuffer, n_steps: int) -> bool:
         model, divergence = self._trainer.model, self._trainer.divergence
+        is_ours = isinstance(buffer, Buffer) and buffer is model.rollout_buffer
+        if is_ours and vars(buffer).keys().isdisjoint(_OF_THE_BUFFER):
+            buffer = replace_buffer(model, model.rollout_buffer_class)
         proxy = CallbackProxy(callback, divergence.new_finite_check(model, env), self._trainer.collection.episodes)
         with divergence.guarding_rollout(model):
             if is_maskable(type(model.policy)):
-                collect: Any = sb3_contrib.MaskablePPO.collect_rollouts
+                collect: Any = MaskablePPO.collect_rollouts
                 return collect(model, env, proxy, buffer, n_steps, model.action_masks)
             return self._inherited.collect_rollouts(env, proxy, buffer, n_steps)
 
@@ -57,7 +64,7 @@ class Sb3Loop:
         model = self._trainer.model
         with self._trainer.divergence.guarding_update(model, self._trainer.weights()):
             if is_maskable(type(model.policy)):
-                sb3_contrib.MaskablePPO.train(model)  # type: ignore[arg-type]
+                MaskablePPO.train(model)  # type: ignore[arg-type]
             else:
                 self._inherited.train()
 
@@ -97,13 +104,38 @@ class CallbackProxy:
         return go_on
 
 
-def why_sb3_loop(buffer: RolloutBuffer) -> str | None:
-    """The reason why this buffer needs SB3's own loop, or None if ours can fill it."""
+def why_sb3_loop(model: Model, bases: tuple[type, ...]) -> str | None:
+    """Why this model needs SB3's own loop, or None if ours does the same. `bases` are its classes after our `PPO`."""
+    buffer, kind = model.rollout_buffer, type(model.policy)
     if method := replaced_method(buffer):
         return f"A rollout buffer whose {method} was replaced runs on SB3's own loop"
+    if is_maskable(kind) or is_recurrent(kind):  # sb3-contrib's classes have all three methods of their own
+        bases = (MaskablePPO if is_maskable(kind) else RecurrentPPO, *_users(bases))
+    stores = (*_BUFFERS, *_MASKABLE_BUFFERS) if is_maskable(kind) else _BUFFERS
+    if name := callees((*bases, *stores), (*_OF_THE_MODEL, *_OF_THE_BUFFER)).replaced():
+        return f"{name} was replaced, so training runs on SB3's own loop"
     if not isinstance(buffer, Buffer):
         return f"The custom rollout_buffer_class {type(buffer).__name__} runs on SB3's own loop"
     return None
+
+
+def needs_sb3s_learn(model: Model, bases: tuple[type, ...], records: bool) -> bool:
+    """Whether the user has changed the `learn` of one of these classes. Raises if that one cannot run.
+
+    `records` says whether a run folder was asked for.
+    """
+    is_masked = is_maskable(type(model.policy))
+    kinds = (MaskablePPO, *_users(bases)) if is_masked else bases
+    if is_masked and (name := callees(_users(bases), _OF_THE_MODEL).replaced()):
+        raise UsageError(f"{name} comes after ppo_lab.PPO among the model's classes, and cannot run with action masks.")
+    if (name := callees(kinds, ("learn",)).replaced()) and (records or is_masked):
+        wanted = "run_dir" if records else "action masks"
+        raise UsageError(f"{name} was replaced, which cannot serve {wanted}. Override learn in a subclass instead.")
+    return bool(name)
+
+
+def _users(kinds: tuple[type, ...]) -> tuple[type, ...]:
+    return tuple(kind for kind in kinds if kind is not object and not is_library_class(kind))
 
 
 def require_plain_settings(model: Model, variant: CombinedVariant, translation: SpaceTranslation, reason: str) -> None:
@@ -132,20 +164,3 @@ def warn_of_untested_version(version: str) -> None:
             "It runs a loop of its own, which does not follow later changes to SB3's.",
             stacklevel=3,
         )
-
-
-def warn_of_skipped_methods(bases: Sequence[type], names: Collection[str]) -> None:
-    """Warn if the user has changed one of these methods in a place where the change has no effect.
-
-    `ppo_lab.PPO` overrides them without calling `super()`. So a patch on SB3's own class never runs, and neither does
-    the method of another of the `bases`, which come after ours.
-    """
-    for kind in bases:
-        for name in [name for name in names if name in vars(kind)]:
-            method = vars(kind)[name]
-            if not inspect.isfunction(method) or not Path(method.__code__.co_filename).is_relative_to(_SB3_FOLDER):
-                warnings.warn(
-                    f"{kind.__name__}.{name} was patched or overridden, and does not run: ppo_lab.PPO has a {name} of "
-                    f"its own. Override {name} in a subclass of ppo_lab.PPO instead.",
-                    stacklevel=3,
-                )

@@ -39,6 +39,23 @@ def names_in(code: types.CodeType) -> Names:
     return Names(*map(frozenset, found))
 
 
+@cache
+def dotted_globals(code: types.CodeType) -> list[tuple[str, ...]]:
+    """Each global that this code loads, with the attributes that it then takes from it, as in `th.nn.utils.clip`."""
+    chains: list[list[str]] = []
+    is_open = False
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            chains.append([instruction.argval])
+            is_open = True
+        elif is_open and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chains[-1].append(instruction.argval)
+        elif instruction.opname != "EXTENDED_ARG":
+            is_open = False
+    inner = [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return [*map(tuple, chains), *(chain for each in inner for chain in dotted_globals(each))]
+
+
 def _flattened(constants: tuple[Any, ...]) -> Iterator[Any]:
     for constant in constants:
         yield from _flattened(constant) if isinstance(constant, tuple) else [constant]

@@ -1,15 +1,28 @@
 """Copies of tensors and of the random generators' states, which can be put back."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 _LAYOUT = attrgetter("shape", "dtype", "device")
+
+
+def same_numbers(one: Tensor, other: Tensor) -> bool:
+    """`torch.equal`, except that a NaN equals a NaN."""
+    return one.equal(other) or (one.shape == other.shape and one.allclose(other, rtol=0, atol=0, equal_nan=True))
+
+
+def same_trees(one: Any, other: Any) -> bool:
+    """The same for arrays and numbers too, and for dicts of those."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(same_trees(one[key], other[key]) for key in one)
+    return same_numbers(torch.as_tensor(one), torch.as_tensor(other))
 
 
 class RngState:
@@ -81,5 +94,24 @@ class TensorCopy:
             live.data.copy_(saved)
 
     def differs(self) -> bool:
-        pairs = zip(self.live, self.saved, strict=True)
-        return not all(torch.allclose(live, saved, rtol=0, atol=0, equal_nan=True) for live, saved in pairs)
+        return not all(map(same_numbers, self.live, self.saved))
+
+
+class TrainingCopy:
+    """A copy of some weights and of the optimizers' state. Each `save` reuses its memory."""
+
+    def __init__(self) -> None:
+        self.tensors = TensorCopy([])
+        """The weights come first."""
+
+    def save(self, weights: Iterable[Tensor], optimizers: Sequence[Optimizer]) -> None:
+        self._states = {each: {key: dict(state) for key, state in each.state.items()} for each in optimizers}
+        states = (state for each in self._states.values() for state in each.values())
+        self.tensors.save([*weights, *(v for state in states for v in state.values() if type(v) is Tensor)])
+
+    def restore(self, optimizers: Sequence[Optimizer]) -> None:
+        """An optimizer that was not saved loses its state."""
+        self.tensors.restore()
+        for optimizer in optimizers:
+            optimizer.state.clear()
+            optimizer.state.update({key: dict(state) for key, state in self._states.get(optimizer, {}).items()})

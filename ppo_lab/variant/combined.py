@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from inspect import isfunction
 from typing import TYPE_CHECKING, Any
 
@@ -72,6 +73,13 @@ class CombinedVariant:
     @property
     def is_plain_ppo(self) -> bool:
         return not any(self._owners.values())
+
+    @cached_property
+    def has_users_heads(self) -> bool:
+        """Whether the networks end in a hook that is not that of a built-in variant."""
+        ours = {source.kind for source in self.sources if self.heads is not None and source.is_built_in}
+        hooks = [(owner, getattr(owner, name)) for name, owner in (self.heads.owners if self.heads else {}).items()]
+        return any(type(owner) not in ours or hook.__module__ != type(owner).__module__ for owner, hook in hooks)
 
     def custom_terms_of(self, phase: Phase) -> frozenset[str]:
         """Those of a phase's loss terms that run the user's code."""

@@ -44,6 +44,11 @@ class VariantSource:
     imports: tuple[UserModule, ...] = ()
     """The user's own modules that it imports."""
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it is one of ours, or an unchanged copy, as a run folder keeps."""
+        return any(self.source == read_source(path) for path in builtin_folder().glob("*.py"))
+
 
 def builtin_folder() -> Path:
     """`ppo_lab_variants` beside the installed package, or `variants` in a checkout."""

@@ -68,14 +68,15 @@ def test_a_host_sync_is_refused(backend):
 
 
 def test_the_self_check_catches_what_the_audit_misses(backend):
-    x, calls = torch.ones(1, device=backend.device), []
+    x = torch.ones(1, device=backend.device)
 
-    def changes_late():
+    def differs_when_recorded():
         calls.append(None)
-        return [x * (1 if len(calls) <= 2 else 2)]
+        return [x * (2 if len(calls) == 3 + (backend.device.type == "cuda") else 1)]
 
+    calls = []
     with pytest.raises(UnsupportedError, match="did not agree"):
-        Graph(Capturable(changes_late), backend, "test")
+        Graph(Capturable(differs_when_recorded), backend, "test")
 
 
 def test_replays_draw_the_numbers_that_eager_torch_would(backend):
@@ -97,9 +98,9 @@ def test_undoing_one_row_copies_one_row(backend):
     def advance():
         for _ in range(2):
             store.index_copy_(0, row, torch.ones(1, 3, device=backend.device))
-            row.add_(1)
+        row.add_(1)
         return []
 
     trial = audit(Capturable(advance), backend)
-    assert sum(write.saved.numel() for write in trial.tracer.writes) == 2 * 3 + 1
+    assert sum(write.saved.numel() for write in trial.writes) == 2 * 3 + 1
     assert (store.count_nonzero().item(), row.item()) == (0, 0)

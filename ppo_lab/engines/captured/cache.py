@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
@@ -22,6 +23,8 @@ Item = TypeVar("Item")
 _NOISE = ("exploration_mat", "exploration_matrices")
 # A callback that keeps changing a shape must not fill the device with graphs.
 _MAX_ITEMS = 64
+# The gaps between a graph's checks stop growing when they hold so many rollouts and so many steps.
+_ROLLOUTS_BETWEEN_CHECKS, _STEPS_BETWEEN_CHECKS = 64, 2**14
 # The classes in these modules of torch compute the same in training and in evaluation, but for the two named next.
 _WITHOUT_MODES = tuple(
     f"torch.nn.modules.{name}" for name in ("activation", "container", "conv", "flatten", "linear", "normalization")
@@ -46,6 +49,7 @@ class GraphCache:
         self.steady_acting: Any = None
         """If so, the latest `CapturedActing`, which the next step can use without looking it up."""
         self.items: dict[Hashable, Any] = {}
+        self.graphs: list[Graph] = []
         self._noise: dict[str, Tensor] = {}
         self._noise_source: Tensor | None = None
 
@@ -57,12 +61,15 @@ class GraphCache:
     def clear(self) -> None:
         self.backend.wait()
         self.items.clear()
+        self.graphs.clear()
         self.steady_acting = None
         self.backend.release()
 
-    def evict_if_full(self) -> None:
+    def start_rollout(self, max_steps: int) -> None:
         if len(self.items) > _MAX_ITEMS:
             self.clear()
+        for graph in self.graphs:
+            graph.schedule.next_round(max(_ROLLOUTS_BETWEEN_CHECKS, _STEPS_BETWEEN_CHECKS // max_steps))
 
     def modes(self) -> tuple[bool, ...]:
         """Which modules are in training mode. A graph freezes that, so it is part of every key."""
@@ -71,7 +78,8 @@ class GraphCache:
     def capturable(self, fn: Function, scope: Scope | None = None, **fields: Any) -> Capturable:
         """Prepare a function that runs the networks. `fields` are those of `Capturable`."""
         scope = scope or self.networks.scope()
-        return Capturable(fn, scope, self._context, must_be_comparable=self._must_be_comparable, **fields)
+        contexts = partial(self._context, validates=False), partial(self._context, validates=True)
+        return Capturable(fn, scope, *contexts, must_be_comparable=self._must_be_comparable, **fields)
 
     def audit(self, capturable: Capturable) -> None:
         """Look for hazards without capturing. The libraries' layers seldom have one, and a capture checks too."""
@@ -80,7 +88,8 @@ class GraphCache:
 
     def capture(self, capturable: Capturable, pool: str) -> Graph:
         try:
-            return Graph(capturable, self.backend, pool, tolerance=0.05 if self.networks.bf16 else 1e-3)
+            self.graphs.append(Graph(capturable, self.backend, pool))
+            return self.graphs[-1]
         except UnsupportedError:
             self.clear()  # destroying the failed graph frees the workspace that the others use
             raise
@@ -106,13 +115,13 @@ class GraphCache:
                 self._noise[name] = new.to(self.networks.device, copy=True)
 
     @contextmanager
-    def _context(self) -> Iterator[None]:
-        """While a function is traced or captured, give the policy a distribution that can be captured."""
-        policy, validates = self.networks.policy, Distribution._validate_args
+    def _context(self, validates: bool) -> Iterator[None]:
+        """Give the policy a distribution that can be captured. Validating its arguments would wait for the device."""
+        policy, by_default = self.networks.policy, Distribution._validate_args
         dist = policy.action_dist
         policy.action_dist = captured = for_capture(dist)
         vars(captured).update(self._noise)
-        Distribution.set_default_validate_args(False)  # each validation would wait for the device
+        Distribution.set_default_validate_args(validates and by_default)
         try:
             with self.networks.running_lstms_with(self._lstm):
                 yield
@@ -120,7 +129,7 @@ class GraphCache:
                 if isinstance(value, (int, float)) and name != "full_std" and vars(captured)[name] != value:
                     raise UnsupportedError(f"a change to the Python attribute {type(dist).__name__}.{name}")
         finally:
-            Distribution.set_default_validate_args(validates)
+            Distribution.set_default_validate_args(by_default)
             policy.action_dist = dist
 
 

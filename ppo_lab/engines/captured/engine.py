@@ -37,12 +37,13 @@ log = logging.getLogger("ppo_lab")
 
 
 def cuda_graph(context: EngineContext) -> Engine:
-    return CapturedEngine(context, GraphCache(context.networks, Cuda(context.networks.device), CapturableLstm(), False))
+    backend = Cuda(context.networks.device)
+    return CapturedEngine(context, GraphCache(context.networks, backend, CapturableLstm(), context.automatic))
 
 
 def rehearsal(context: EngineContext) -> Engine:
     backend = Rehearsal(context.networks.device)
-    return CapturedEngine(context, GraphCache(context.networks, backend, CapturableLstm(), False))
+    return CapturedEngine(context, GraphCache(context.networks, backend, CapturableLstm(), context.automatic))
 
 
 class CapturedEngine(Engine):
@@ -81,18 +82,21 @@ class CapturedEngine(Engine):
                 cache.audit(CapturedValues(cache, example, context.n_envs).capturable)
             else:
                 cache.follow_noise()
-                cache.audit(CapturedActing(cache, tree_map(Tensor.cpu, example), context.values_with_acting).capturable)
+                cache.audit(CapturedActing(cache, tree_map(Tensor.cpu, example), context).capturable)
 
     def check_rollout_step(self, device_step: DeviceStep) -> None:
         cache = self._cache
         if not any(isinstance(item, CapturedRolloutStep) for item in cache.items.values()):
             with self.context.variant.owned.trial(self.networks):
                 self.networks.policy.set_training_mode(False)
-                cache.audit(CapturedRolloutStep(cache, device_step, self.context.values_with_acting).capturable)
+                cache.audit(CapturedRolloutStep(cache, device_step, self.context).capturable)
 
     def start_rollout(self) -> None:
-        self._cache.evict_if_full()
+        self._cache.start_rollout(self.context.max_steps)
         self._rollouts += 1
+
+    def release(self) -> None:
+        self._cache.clear()
 
     def running(self) -> AbstractContextManager[None]:
         return self._cache.backend.running()
@@ -104,10 +108,10 @@ class CapturedEngine(Engine):
         return acting(observations)
 
     def rollout_step(self, device_step: DeviceStep) -> None:
-        cache, with_values = self._cache, self.context.values_with_acting
+        cache = self._cache
         cache.follow_noise()
         key = ("act", cache.modes(), device_step)
-        self._current(key, lambda: CapturedRolloutStep(cache, device_step, with_values), with_settings=True)()
+        self._current(key, lambda: CapturedRolloutStep(cache, device_step, self.context), with_settings=True)()
 
     def values(self, observations: Tree) -> Tensor:
         """Two graphs are enough: a batch is padded to n_envs or to a whole chunk, if the critic allows that."""
@@ -149,10 +153,10 @@ class CapturedEngine(Engine):
         self._new_update_step(inputs).audit()
 
     def _acting_for(self, observations: Tree) -> CapturedActing:
-        cache, with_values = self._cache, self.context.values_with_acting
+        cache = self._cache
         cache.follow_noise()
         key = ("act", cache.modes(), *[leaf.dtype for leaf in leaves(observations)])
-        acting = self._current(key, lambda: CapturedActing(cache, observations, with_values))
+        acting = self._current(key, lambda: CapturedActing(cache, observations, self.context))
         cache.steady_acting = acting if cache.is_steady and acting.dtype is not None else None
         return acting
 

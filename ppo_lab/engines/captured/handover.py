@@ -16,13 +16,16 @@ from torch.overrides import TorchFunctionMode
 
 from ppo_lab.engines.batch_source import EagerBatchSource
 from ppo_lab.errors import UnsupportedError, UsageError
+from ppo_lab.policy.actor_critic import parameters_behind
+from ppo_lab.utils.snapshots import same_numbers
+from ppo_lab.utils.trees import leaves
 
 _WITHOUT_TENSORS = (type(None), int, float, str, torch.Size, torch.dtype, torch.device, nn.Module, Space)
 _PLACEHOLDER = torch.empty(0)
 
 
 class Slot(NamedTuple):
-    """One tensor of a result. The program writes `values` and zeroes `derivative` before it pauses."""
+    """One tensor of a result. The program fills `values` and `derivative` before it pauses."""
 
     values: Tensor
     derivative: Tensor | None
@@ -44,17 +47,26 @@ class Handover:
 
     @classmethod
     def of(
-        cls, results: Mapping[str, Any], early: Collection[str], indices: Tensor, advantage: Tensor, share: float
+        cls,
+        results: Mapping[str, Any],
+        early: Collection[str],
+        indices: Tensor,
+        advantage: Tensor,
+        share: float,
+        start: Tensor,
     ) -> tuple[Self, list[tuple[Tensor, Tensor]]]:
-        """Call this in the traced function. Also returns each tensor from which its backward pass must start."""
+        """Call this in the traced function. Also returns each tensor from which its backward pass must start.
+
+        The derivatives hold the number `start` until the loss writes them.
+        """
         slotted, starts = {}, []
         for name, result in results.items():
             slots = []
             for tensor in tensors_of(result):
-                derivative = tensor.new_zeros(tensor.shape) if tensor.requires_grad else None
+                derivative = tensor.new_empty(tensor.shape).copy_(start) if tensor.requires_grad else None
                 slots.append(Slot(tensor.detach().clone(), derivative, parameters_behind(tensor)))
                 starts += [] if derivative is None else [(tensor, derivative)]
-            slotted[name] = _with_tensors(result, lambda _: _PLACEHOLDER), slots
+            slotted[name] = with_tensors(result, lambda _: _PLACEHOLDER), slots
         return cls(slotted, early, indices, advantage.clone(), share), starts
 
     def tensors(self) -> list[Tensor]:
@@ -81,8 +93,7 @@ class HandoverSource(EagerBatchSource):
         super().__init__(*arguments)
         self._handover, self._trained, self._repeat, self._on_miss = handover, trained, repeat, on_miss
         self._taken: dict[str, Any] = {}
-        self.handed: list[Tensor] = []
-        """The tensors of the results that the loss has read."""
+        self._handed: list[tuple[Tensor, Tensor]] = []  # each tensor of a result that was read, and its original
         self.refusing_inner_gradients = ExitStack()
         """The context in which the loss runs."""
         self._reached: set[Tensor] | None = None  # a set during our own backward pass
@@ -102,6 +113,14 @@ class HandoverSource(EagerBatchSource):
     def policy(self) -> ActorCriticPolicy:
         self._on_miss("policy")
         return super().policy()
+
+    def was_meddled_with(self, fields: Collection[str]) -> bool:
+        """Whether the loss has edited or hooked a result, or one of these fields."""
+        fresh = EagerBatchSource(self._networks, self.samples, self._indices, self._handover.advantage, False)
+        pairs = list(self._handed)
+        for name in self.gathered.keys() & fields:
+            pairs += zip(leaves(self.gathered[name]), leaves(fresh.stored(name)), strict=True)
+        return any(now._backward_hooks or now.retains_grad or not same_numbers(now, before) for now, before in pairs)
 
     def backward(self, loss: Tensor) -> set[Tensor]:
         """Write the derivatives for the program. Returns the parameters that will get a gradient from them."""
@@ -134,11 +153,11 @@ class HandoverSource(EagerBatchSource):
             pattern, slots = self._handover.results[name]
             with torch.enable_grad():
                 made = _FromProgram.apply(self, name, slots, *self._trained)
-            self.handed += made
+            self._handed += zip(made, (slot.values for slot in slots), strict=True)
             if name not in ("actor", "critic"):  # those two depend on it, which autograd does not know
                 self.refusing_inner_gradients.enter_context(_NoGradientsFor(made))
             tensors = iter(made)
-            self._taken[name] = _with_tensors(pattern, lambda _: next(tensors))
+            self._taken[name] = with_tensors(pattern, lambda _: next(tensors))
         return self._taken[name]
 
 
@@ -184,33 +203,21 @@ def result_of(source: EagerBatchSource, name: str) -> Any:
     return source.latent(name.split()[0]) if name.endswith("latent") else getattr(source, name)()
 
 
-def parameters_behind(tensor: Tensor) -> set[Tensor]:
-    """The leaves of a tensor's autograd graph."""
-    if tensor.grad_fn is None:
-        return {tensor} if tensor.requires_grad else set()
-    seen, pending = set(), [tensor.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [following for following, _ in node.next_functions]  # type: ignore[misc]
-    return {node.variable for node in seen if hasattr(node, "variable")}
-
-
 def tensors_of(result: Any) -> list[Tensor]:
     found: list[Tensor] = []
-    _with_tensors(result, found.append)
+    with_tensors(result, found.append)
     return found
 
 
-def _with_tensors(value: Any, replace: Callable[[Tensor], Any]) -> Any:
+def with_tensors(value: Any, replace: Callable[[Tensor], Any]) -> Any:
     """A copy of a tensor, a distribution or a sequence of them, in which each tensor is replaced."""
     if isinstance(value, Tensor):
         return replace(value)
     if type(value) in (tuple, list):
-        return type(value)([_with_tensors(each, replace) for each in value])
+        return type(value)([with_tensors(each, replace) for each in value])
     if isinstance(value, (Distribution, Transform)):
         copied = copy.copy(value)  # a transform's copy forgets its inverse
-        vars(copied).update({name: _with_tensors(each, replace) for name, each in vars(copied).items()})
+        vars(copied).update({name: with_tensors(each, replace) for name, each in vars(copied).items()})
         return copied
     if not isinstance(value, _WITHOUT_TENSORS):
         raise UnsupportedError(f"the action distribution holds a {type(value).__name__}, which cannot be copied")

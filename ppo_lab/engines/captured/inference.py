@@ -11,7 +11,8 @@ from ppo_lab import maths
 from ppo_lab.capture.backend import Backend, Capturable
 from ppo_lab.capture.graph import Graph
 from ppo_lab.engines.captured.cache import GraphCache
-from ppo_lab.engines.interface import ActOutput, DeviceStep
+from ppo_lab.engines.captured.latest_distribution import LatestDistribution
+from ppo_lab.engines.interface import ActOutput, DeviceStep, EngineContext
 from ppo_lab.errors import NanOutputs
 from ppo_lab.fields import Field, step_fields
 from ppo_lab.hooks import methods_in
@@ -35,17 +36,22 @@ class CapturedFunction:
         self._cache, self._pool, self.capturable = cache, pool, capturable
 
     def _replay(self) -> list[Tensor]:
-        if self.graph is None:
-            self.graph = self._cache.capture(self.capturable, self._pool)
-        self.graph.replay()
-        return self.graph.outputs
+        """A check comes before the replay, so a `Disagreement` leaves nothing to undo."""
+        if (graph := self.graph) is None:
+            graph = self.graph = self._cache.capture(self.capturable, self._pool)
+        if graph.schedule.count_use():
+            graph.check()
+            graph.schedule.note_check()
+        graph.replay()
+        return graph.outputs
 
 
 class CapturedActing(CapturedFunction):
     """Acts on NumPy observations with one launch and one wait. The copies to and from the device are in the graph."""
 
-    def __init__(self, cache: GraphCache, like: Tree, with_values: bool) -> None:
-        self._with_values = with_values
+    def __init__(self, cache: GraphCache, like: Tree, context: EngineContext) -> None:
+        self._with_values = with_values = context.values_with_acting
+        self._latest = LatestDistribution(cache.networks.policy, context.has_users_callback)
         self._staged = tree_map(lambda leaf: _staged_like(cache.backend, torch.as_tensor(leaf)), like)
         self._inputs = tree_map(Tensor.numpy, self._staged)
         self.dtype = like.dtype if isinstance(like, np.ndarray) else None
@@ -53,7 +59,8 @@ class CapturedActing(CapturedFunction):
         device = cache.backend.device
         self._for_gpu = cache.backend.for_gpu
         self._on_device = tree_map(lambda x: torch.zeros_like(x, device=device) if self._for_gpu else x, self._staged)
-        super().__init__(cache, "act", cache.capturable(self._run, samples=leaves(self._staged)))
+        copies = [*leaves(self._staged), *leaves(self._on_device)]
+        super().__init__(cache, "act", cache.capturable(self._run, samples=leaves(self._staged), read_only=copies))
         observations = Inputs.of(self._on_device).observations
         is_large = sum(leaf.nbytes for leaf in leaves(observations)) > _SMALL_OBSERVATION_BYTES
         uploaded = {"observations": observations} if is_large else {}
@@ -77,13 +84,17 @@ class CapturedActing(CapturedFunction):
             tree_map(np.copyto, self._inputs, observations)
         else:
             self._inputs[...] = observations
-        (self._replay if self.graph is None else self.graph.replay)()
+        replayed = self._replay()
+        if self._latest.is_read:
+            self._latest.publish(replayed)
         if self._for_gpu:
             self._cache.backend.wait()
         outputs = self._outputs.copy()
         for name in self._kept:
             outputs[name] = outputs[name].copy()
         if math.isnan(sum(log_probs := outputs["log_probs"].tolist())) and any(map(math.isnan, log_probs)):
+            assert self.graph is not None
+            self.graph.check()
             raise NanOutputs(int(np.isnan(log_probs).argmax()))
         return outputs
 
@@ -93,13 +104,13 @@ class CapturedActing(CapturedFunction):
             tree_map(lambda target, source: target.copy_(source, non_blocking=True), self._on_device, self._staged)
         for name, output in self._cache.networks.act(self._on_device, self._with_values).items():
             self._results[name].copy_(output, non_blocking=True)
-        return []
+        return self._latest.outputs()
 
 
 class CapturedRolloutStep(CapturedFunction):
     """Acts, steps tensor environments and stores the transition, with one launch and no wait."""
 
-    def __init__(self, cache: GraphCache, device_step: DeviceStep, with_values: bool) -> None:
+    def __init__(self, cache: GraphCache, device_step: DeviceStep, context: EngineContext) -> None:
         users = device_step.users_code
         capturable = cache.capturable(
             self._run,
@@ -109,15 +120,18 @@ class CapturedRolloutStep(CapturedFunction):
             settings=device_step.settings,
         )
         super().__init__(cache, "act", capturable)
-        self._device_step, self._with_values = device_step, with_values
+        self._device_step, self._with_values = device_step, context.values_with_acting
+        self._latest = LatestDistribution(cache.networks.policy, context.has_users_callback)
 
     def __call__(self) -> None:
-        self._replay()
+        replayed = self._replay()
+        if self._latest.is_read:
+            self._latest.publish(replayed)
 
     @torch.no_grad()
     def _run(self) -> list[Tensor]:
         self._device_step.advance(self._cache.networks.act(self._device_step.store_inputs(), self._with_values))
-        return []
+        return self._latest.outputs()
 
 
 class CapturedValues(CapturedFunction):
@@ -126,7 +140,8 @@ class CapturedValues(CapturedFunction):
     def __init__(self, cache: GraphCache, like: Tree, size: int) -> None:
         device = cache.backend.device
         self._inputs = tree_map(lambda leaf: leaf[:1].to(device).expand(size, *leaf.shape[1:]).clone(), like)
-        super().__init__(cache, "values", cache.capturable(self._run, samples=leaves(self._inputs)))
+        inputs = leaves(self._inputs)
+        super().__init__(cache, "values", cache.capturable(self._run, samples=inputs, read_only=inputs))
 
     def __call__(self, observations: Tree) -> Tensor:
         n = length(observations)

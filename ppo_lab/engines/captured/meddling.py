@@ -1,6 +1,5 @@
 """Notices a loss that does more than read its batch. That would not reach what a paused program computes itself."""
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from ppo_lab.engines.captured.handover import tensors_of
 from ppo_lab.engines.eager import EagerUpdateStep
 from ppo_lab.engines.interface import PhaseInputs
 from ppo_lab.fields import EXTRAS
+from ppo_lab.utils.snapshots import same_numbers
 from ppo_lab.utils.trees import leaves
 from ppo_lab.variant.combined import CombinedVariant
 
@@ -23,12 +23,6 @@ def shared_fields(inputs: PhaseInputs, variant: CombinedVariant) -> set[str]:
     """The fields that the networks, PPO's own terms or the statistics may read, beside the user's terms."""
     fields = {name for name in inputs.samples.fields if not name.startswith(EXTRAS)}
     return fields - ({"advantages"} if "surrogate" in variant.custom_terms else set())
-
-
-def was_meddled_with(source: EagerBatchSource, fields: Collection[str], results: Collection[Tensor]) -> bool:
-    """A test that is quick enough for every minibatch."""
-    gathered = [leaf for name, field in source.gathered.items() if name in fields for leaf in leaves(field)]
-    return any(each._version or each._backward_hooks or each.retains_grad for each in (*gathered, *results))
 
 
 class ProbingStep(EagerUpdateStep):
@@ -47,7 +41,7 @@ class ProbingStep(EagerUpdateStep):
         for used, fresh, pairs in self._seen:
             for name in fields & used.gathered.keys():
                 pairs |= dict(zip(leaves(used.stored(name)), leaves(fresh.stored(name)), strict=True))
-            if not all(now.allclose(before, rtol=0, atol=0, equal_nan=True) for now, before in pairs.items()):
+            if not all(same_numbers(now, before) for now, before in pairs.items()):
                 self.finding = "the loss edits a tensor of its batch"
         self._seen = None
         return stats

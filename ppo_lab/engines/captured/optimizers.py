@@ -25,22 +25,22 @@ class CapturedApply:
         self._fused = {each: FusedOptimizer(each, grads, cache.backend.device) for each in captured}
         self.follow_rates()
         self.bind_grads()
-        self._graph = cache.capture(Capturable(self._run, settings=self._settings), "update") if grads else None
+        self.graph = cache.capture(Capturable(self._run, settings=self._settings), "update") if grads else None
 
     def __call__(self) -> None:
-        if self._graph is not None:
-            self._graph.replay()
+        if self.graph is not None:
+            self.graph.replay()
         for optimizer in self._eager.inputs.optimizers:
             if optimizer not in self._fused:
                 optimizer.step()
 
     def fits(self) -> bool:
         """Whether the optimizers are as they were captured, once any new state is at the addresses of the old."""
-        if self._graph is None or not self._graph.settings.changed():
+        if self.graph is None or not self.graph.settings.changed():
             return True
         for fused in self._fused.values():
             fused.follow_state()
-        return not self._graph.settings.changed()
+        return not self.graph.settings.changed()
 
     def follow_rates(self) -> None:
         for fused in self._fused.values():

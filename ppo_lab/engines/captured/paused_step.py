@@ -5,7 +5,9 @@ The user's terms then run in plain torch on the networks' results, and leave the
 with. `handover.py` has that exchange, and `meddling.py` finds the losses for which it is not enough.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,23 +15,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppo_lab.capture.backend import Capturable
+from ppo_lab.capture.graph import Graph
 from ppo_lab.capture.guard import Guard
 from ppo_lab.capture.search import Scope
 from ppo_lab.compiler.pause import pause
 from ppo_lab.engines.batch_source import EagerBatchSource
 from ppo_lab.engines.captured.cache import GraphCache
-from ppo_lab.engines.captured.handover import Handover, HandoverSource, parameters_behind, result_of, too_late
-from ppo_lab.engines.captured.meddling import ProbingStep, shared_fields, was_meddled_with
+from ppo_lab.engines.captured.handover import Handover, HandoverSource, result_of, too_late
+from ppo_lab.engines.captured.meddling import ProbingStep, shared_fields
 from ppo_lab.engines.captured.update_step import CapturedUpdateStep, GradientGraph
 from ppo_lab.engines.eager import EagerUpdateStep, logged_by_index
 from ppo_lab.engines.interface import LOSS, STAT_OF_TERM, STATS, EngineContext, PhaseInputs
 from ppo_lab.errors import UnsupportedError
 from ppo_lab.hooks import methods_in
+from ppo_lab.policy.actor_critic import parameters_behind
 from ppo_lab.variant.batch import Batch
 from ppo_lab.variant.combined import weighted_sum
 
 # Each set of parameters that the loss reaches needs its own graph for the optimizers' step.
 _MAX_APPLY_GRAPHS = 8
+
+
+class _LossFailed(BaseException):
+    """Carries the loss's own error through a replay, which takes any `Exception` to be the graph's."""
 
 
 class PausedUpdateStep(CapturedUpdateStep):
@@ -55,10 +64,12 @@ class PausedUpdateStep(CapturedUpdateStep):
         return super().follow(inputs) and (self._missed <= self._halves.foreseen or not self._halves.is_repeatable)
 
     def start(self, inputs: PhaseInputs) -> None:
+        networks, reads = self._cache.networks, Guard.of_code(self._scope_of_loss(), self._cache.networks.device)
+        if "action_dist" in reads.names:  # the program does not update it before the pause
+            raise UnsupportedError("a loss that cannot be captured reads policy.action_dist")
         super().start(inputs)
-        networks, scope = self._cache.networks, Scope([*self._variant.parts, self._eager.given], methods_in("loss"))
         frozen = *networks.modules, networks.policy.action_dist, *inputs.phase.parameters, *inputs.optimizers
-        self._watch(networks=Guard.of_code(scope, networks.device).may_reach(frozen))
+        self._watch(networks=reads.may_reach(frozen))
 
     def gradient(self, indices: Any) -> Any:
         """The first minibatch runs in plain torch. If the loss meddles there, so does the rest of this update."""
@@ -75,6 +86,22 @@ class PausedUpdateStep(CapturedUpdateStep):
     def _plain_step(self, *arguments: Any) -> EagerUpdateStep:
         return ProbingStep(*arguments)
 
+    def _scope_of_loss(self) -> Scope:
+        owners = *self._variant.parts, *self._variant.owned.modules(), self._eager.given
+        return Scope(owners, methods_in("loss"))
+
+    def _python_state(self) -> list[Guard]:
+        guards = self._guards_of(self._scope_of_loss()), self._guards_of(Scope(self._eager.inputs.optimizers))
+        return [*super()._python_state(), *guards[0], *guards[1]]
+
+    def _check(self, graphs: list[Graph]) -> None:
+        """No loss runs in a check, so the backward pass is given made-up derivatives."""
+        self._halves.first_derivative.fill_(1 / self._eager.inputs.phase.batch_size)
+        try:
+            super()._check(graphs)
+        finally:
+            self._halves.first_derivative.zero_()
+
     def _on_miss(self, name: str) -> None:
         if name == "policy":
             self._watch(networks=True)
@@ -90,10 +117,26 @@ class PausedUpdateStep(CapturedUpdateStep):
         halves.handovers, halves.reach = [], set()
         stats = halves.gradient(indices)
         self._reached = [parameter for parameter in halves.trained if parameter.grad is not None]
-        return [stats, *halves.grads(), *(tensor for each in halves.handovers for tensor in each.tensors())]
+        handed = [tensor for each in halves.handovers for tensor in each.tensors()]
+        return [stats, *halves.grads(), *handed, *self._latest.outputs()]
 
     def _scope(self) -> Scope:
         return self._cache.networks.scope()
+
+    def _capturable(self, indices: Tensor) -> Capturable:
+        capturable = super()._capturable(indices)
+
+        @contextmanager
+        def keeping_handovers() -> Iterator[None]:
+            """`_capture` needs those of the recording, after which the function runs in plain torch."""
+            recorded = self._halves.handovers
+            try:
+                with capturable.plain_context():
+                    yield
+            finally:
+                self._halves.handovers = recorded
+
+        return replace(capturable, plain_context=keeping_handovers)
 
     def _capture(self, indices: Tensor) -> None:
         self._halves.try_repeating(indices)
@@ -106,7 +149,17 @@ class PausedUpdateStep(CapturedUpdateStep):
         reached, handovers = set(self._own_reach[captured]), iter(self._handovers[captured])
         for parameter in self._eager.trained:
             parameter.grad = None
-        captured.graph.replay(lambda: self._run_loss(next(handovers), stats, reached))
+
+        def at_pause() -> None:
+            try:
+                self._run_loss(next(handovers), stats, reached)
+            except Exception as error:
+                raise _LossFailed(error) from None
+
+        try:
+            captured.graph.replay(at_pause)
+        except _LossFailed as failed:
+            raise failed.args[0] from failed.args[0].__cause__
         self._variant.owned.keep_state_addresses()
         self._drop_if_outdated()
         self._bind_grads(captured, reached)
@@ -123,7 +176,7 @@ class PausedUpdateStep(CapturedUpdateStep):
         batch = Batch(source, halves.coefficients)
         with source.refusing_inner_gradients:
             losses = self._variant.losses(batch, self._custom, self._eager.given.phase_loss)
-        if was_meddled_with(source, self._shared_fields, source.handed):
+        if source.was_meddled_with(self._shared_fields):
             raise too_late("edit or hook a tensor of its batch")
         loss = weighted_sum(losses, batch)
         if loss.requires_grad and halves.trained:
@@ -163,6 +216,8 @@ class _Halves(EagerUpdateStep):
         super().__init__(inputs, context.networks, context.variant, context.micro_batch_size)
         self.foreseen = set(foreseen)
         self.coefficients = self._coefficients
+        self.first_derivative = torch.zeros(())
+        """The derivative with respect to each result until the loss writes it. It is 0, except in a check."""
 
     def try_repeating(self, indices: Tensor) -> None:
         with self._networks.trial() as trial:
@@ -185,7 +240,7 @@ class _Halves(EagerUpdateStep):
         results = source.computed()
         early = sorted(self.foreseen - results.keys()) if self.is_repeatable else []
         results |= {name: result_of(source, name) for name in early}
-        handover, starts = Handover.of(results, early, indices, advantage, share)
+        handover, starts = Handover.of(results, early, indices, advantage, share, self.first_derivative)
         self.handovers.append(handover)
         self.reach |= parameters_behind(loss)
         pause([derivative for _, derivative in starts])

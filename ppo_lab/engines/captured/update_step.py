@@ -1,6 +1,9 @@
 """The captured minibatch step: one graph computes the gradient, and a second clips and applies it.
 
 They are two so that the loop can check `target_kl`, and average the gradient over ranks, in between.
+
+They are compared with plain torch after the last minibatch, whose weights have moved furthest. If they disagree, the
+loop undoes all minibatches since `start`.
 """
 
 from collections.abc import Iterable, Mapping
@@ -18,14 +21,19 @@ from ppo_lab.capture.graph import Graph
 from ppo_lab.capture.guard import Guard, same_value
 from ppo_lab.capture.search import Scope
 from ppo_lab.compiler.dispatch import place_of
+from ppo_lab.distributed import ranks
 from ppo_lab.engines.captured.cache import GraphCache
+from ppo_lab.engines.captured.latest_distribution import LatestDistribution
 from ppo_lab.engines.captured.optimizers import CapturedApply
 from ppo_lab.engines.captured.short_gradient import ShortUpdateStep
+from ppo_lab.engines.captured.undo import Undo
 from ppo_lab.engines.eager import EagerUpdateStep
 from ppo_lab.engines.interface import EngineContext, PhaseInputs
 from ppo_lab.engines.optimizer_state import is_plain, require_cleared_gradients
+from ppo_lab.errors import Disagreement
 from ppo_lab.fields import cycled
 from ppo_lab.hooks import methods_in
+from ppo_lab.utils.snapshots import TensorCopy
 from ppo_lab.utils.trees import leaves
 
 # A batch size that keeps changing must not fill the device with graphs.
@@ -48,6 +56,7 @@ class CapturedUpdateStep:
     """The `UpdateStep` of one phase. It is reused for as long as `follow` says that its graphs fit."""
 
     budget_kind = "update"
+    is_captured = True
 
     def __init__(self, inputs: PhaseInputs, cache: GraphCache, context: EngineContext) -> None:
         require_cleared_gradients(inputs)
@@ -59,6 +68,7 @@ class CapturedUpdateStep:
         self._gradients: dict[int, GradientGraph] = {}
         self._applies: dict[object, CapturedApply] = {}
         self._settings = Guard.of_value(self._read_settings)
+        self._latest = LatestDistribution(cache.networks.policy, context.has_users_callback)
         self._custom = context.variant.custom_terms_of(inputs.phase)
         if self._custom:
             _ = cache.networks.old_weights  # made outside of any capture
@@ -93,10 +103,8 @@ class CapturedUpdateStep:
         if new and self._gradients:
             self._budget.spend("minibatch")
         for each in () if self._gradients and self._budget.is_spent("minibatch") else new:
-            self._use(_with_room_to_round(inputs))
             with torch.enable_grad():
                 self._capture(self._eager.order(cycled(inputs.samples.indices, each)).clone())
-            self._use(inputs)
         for apply in self._applies.values():
             apply.follow_rates()
         self._usable = dict(self._gradients)
@@ -106,18 +114,29 @@ class CapturedUpdateStep:
         self._has_users_optimizer = not all(map(is_plain, inputs.optimizers))
         if self._has_users_optimizer:
             self._watch(networks=True)
+        self._replayed: GradientGraph | None = None
+        self._fault: Disagreement | None = None
+        self._is_due = any(each.graph.schedule.is_pending for each in self._gradients.values())
+        # Another rank's check may fail where ours is not due.
+        is_checked = self._is_due or ranks().size > 1
+        self._undo = Undo(inputs, self._cache.networks, self._variant, self._python_state()) if is_checked else None
 
     def order(self, indices: Any) -> Any:
         return np.asarray(indices) if self._as_arrays else self._eager.order(indices)
 
     def gradient(self, indices: Any) -> Any:
         if (captured := self._usable.get(len(indices))) is None:
-            self._apply = None
+            self._apply = self._replayed = None
             stats = self._eager.gradient(self._eager.order(indices))
             self._drop_if_outdated()
             return stats.numpy() if self._as_arrays else stats
         captured.indices[:] = indices
-        return self._replay(captured)
+        self._replayed = captured
+        try:
+            return self._replay(captured)
+        except Disagreement as fault:  # the other ranks are waiting for this gradient, so it is reported later
+            self._fault, self._usable = fault, {}
+        return self.gradient(indices)
 
     def grads(self) -> list[Tensor]:
         return self._eager.grads()
@@ -130,7 +149,45 @@ class CapturedUpdateStep:
             self._drop_if_outdated()
 
     def finish(self) -> Tensor:
+        if self._latest.is_read and self._replayed is not None:
+            self._latest.publish(self._replayed.graph.outputs)
         return self._eager.finish()
+
+    def disagreement(self) -> str | None:
+        """Graphs that the user's code has outdated meanwhile are not checked, and stay due."""
+        if self._fault is None and self._is_due and self._usable:
+            bound = {parameter: parameter.grad for parameter in self._eager.trained}  # a callback may read them
+            grads = TensorCopy(self.grads())
+            # Only the latest graph of the optimizers has its gradient in place, and only until another is checked.
+            last = None if self._apply is None else self._apply.graph
+            graphs = [last, *(each.graph for each in self._gradients.values())]
+            try:
+                with torch.enable_grad():
+                    self._check([graph for graph in graphs if graph is not None and graph.schedule.is_pending])
+            except Disagreement as fault:
+                self._fault = fault
+            grads.restore()
+            for parameter, grad in bound.items():
+                parameter.grad = grad
+        return None if self._fault is None else str(self._fault)
+
+    def undo(self) -> bool:
+        if (undo := self._undo) is not None:
+            undo()
+        return undo is not None
+
+    def _check(self, graphs: list[Graph]) -> None:
+        for graph in graphs:
+            graph.check()
+            graph.schedule.note_check(is_last=True)
+
+    def _python_state(self) -> list[Guard]:
+        """What the user's code can change between the replays."""
+        optimizers = [each for each in self._eager.inputs.optimizers if not is_plain(each)]
+        return self._guards_of(Scope(optimizers, ("step",))) if optimizers else []
+
+    def _guards_of(self, scope: Scope) -> list[Guard]:
+        return [Guard.of_code(scope, self._cache.backend.device), Guard.of_attributes(scope)]
 
     def _plain_step(self, *arguments: Any) -> EagerUpdateStep:
         return (ShortUpdateStep if self._cache.backend.for_gpu else EagerUpdateStep)(*arguments)
@@ -157,7 +214,7 @@ class CapturedUpdateStep:
         """The function that a gradient graph replays."""
         stats = self._eager.gradient(indices)
         self._reached = [parameter for parameter in self._eager.trained if parameter.grad is not None]
-        return [stats, *self._eager.grads()]
+        return [stats, *self._eager.grads(), *self._latest.outputs()]
 
     def _scope(self) -> Scope:
         owners = (*self._variant.parts, *self._variant.owned.modules(), self._eager.given)
@@ -201,12 +258,6 @@ class CapturedUpdateStep:
             list(map(id, phase.clip_apart)),
             [*samples.fields, samples.missing, samples.shape, self._cache.modes()],
         ]
-
-
-def _with_room_to_round(inputs: PhaseInputs) -> PhaseInputs:
-    """The inputs for checking a capture. With a clip range of 0, rounding would decide which samples are clipped."""
-    ranges = {name: 0.2 for name in ("clip_range", "clip_range_vf") if getattr(inputs.coefficients, name) == 0}
-    return replace(inputs, coefficients=replace(inputs.coefficients, **ranges))
 
 
 def _renew_gradient_accumulators(parameters: Iterable[Tensor]) -> None:

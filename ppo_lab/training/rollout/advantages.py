@@ -12,10 +12,16 @@ from torch import Tensor
 from ppo_lab.engines.selector import EngineSelector
 from ppo_lab.training.rollout.buffer import Buffer, replaced_method
 from ppo_lab.training.rollout.details import Bootstraps
-from ppo_lab.training.rollout.source import rollout_of
+from ppo_lab.training.rollout.source import require_unedited, rollout_of
 from ppo_lab.training.rollout.values import in_chunks
 from ppo_lab.utils.trees import Tree, tree_map
 from ppo_lab.variant import results
+
+# The update reads none of these fields. So an edit in `Variant.advantages` has its whole effect through the result.
+_ONLY_FOR_ADVANTAGES = (
+    *("rewards", "next_values", "dones", "terminated", "truncated", "bootstrap", "infos", "next_observations"),
+    *("critic_latent", "next_critic_latent"),
+)
 
 
 def prepare_rollout(buffer: Buffer, engines: EngineSelector) -> None:
@@ -24,6 +30,7 @@ def prepare_rollout(buffer: Buffer, engines: EngineSelector) -> None:
     own, cuts = _own_rewards(buffer, networks.device)
     rollout = rollout_of(buffer, networks, bootstrap=torch.zeros_like(own), advantages=None, returns=None)
     prepared = engines.context.variant.prepare_rollout(replace(rollout, rewards=own))
+    require_unedited(buffer, "prepare_rollout")
     _write_rewards(buffer, prepared.rewards, cuts)
     buffer.details.extras = dict(prepared.extras)
 
@@ -37,15 +44,19 @@ def estimate_advantages(buffer: Buffer, engines: EngineSelector) -> None:
     if variant.replaces("advantages") or variant.replaces("adjust_advantages"):
         details.estimate_advantages = partial(estimate_advantages, buffer, engines)
     if variant.replaces("advantages"):
-        advantages, returns = variant.advantages(rollout_of(buffer, networks, advantages=None, returns=None))
+        rollout = rollout_of(buffer, networks, advantages=None, returns=None)
+        advantages, returns = variant.advantages(rollout)
+        require_unedited(buffer, "advantages", _ONLY_FOR_ADVANTAGES)
     else:
         inputs = buffer.gae_inputs()
         advantages = engines.advantages(inputs)
         returns = advantages + inputs.values
     if variant.replaces("adjust_advantages"):
         known = {"advantages": advantages, "returns": returns}
-        rollout = rollout_of(buffer, networks, **{k: each.to(networks.device, copy=True) for k, each in known.items()})
+        copies = {name: each.to(networks.device, copy=True) for name, each in known.items()}
+        rollout, given = rollout_of(buffer, networks, **copies), copies["advantages"]
         advantages = variant.adjust_advantages(rollout, advantages.to(networks.device))
+        require_unedited(buffer, "adjust_advantages", ["advantages"] if advantages.is_set_to(given) else [])
         buffer.details.extras = dict(results.extras(rollout.extras, rollout.values, "adjust_advantages"))
     buffer.set_advantages(advantages, returns)
 

@@ -47,16 +47,18 @@ class _Watched:
     def __get__(self, buffer: Any, owner: type | None = None) -> Any:
         if buffer is None or self._name not in vars(buffer):
             raise AttributeError(self._name)
-        if buffer.is_deferring and self._name != "observations":
+        if buffer.is_deferring and self._name in ("values", "rewards"):
             raise UsageError(
                 f"rollout_buffer.{self._name} is incomplete until the rollout ends. Read it in a callback, or pass "
                 "batch_values=False."
             )
         buffer._exposed |= self._name == "observations"
+        buffer.was_used = True
         return vars(buffer)[self._name]
 
     def __set__(self, buffer: Any, value: Any) -> None:
         buffer._exposed |= self._name == "observations"
+        buffer.was_used = True
         vars(buffer)[self._name] = value
 
 
@@ -71,6 +73,12 @@ class Buffer(RolloutBuffer):
     observations: Any = _Watched()
     values: Any = _Watched()
     rewards: Any = _Watched()
+    actions: Any = _Watched()
+    log_probs: Any = _Watched()
+    advantages: Any = _Watched()
+    returns: Any = _Watched()
+    was_used = False
+    """Set whenever one of those is read or assigned."""
     valid: Any
     """Which samples are trained on."""
     action_masks: Any
@@ -300,7 +308,7 @@ class Buffer(RolloutBuffer):
         """A result of the networks, in the type that this buffer's fields have."""
         return tensor.cpu().numpy()
 
-    def _flat_rollout(self, fields: Mapping[str, Tree], indices: Any) -> FlatRollout:
+    def _flat_rollout(self, fields: dict[str, Tree], indices: Any) -> FlatRollout:
         ragged, shape = len(indices) != self.usual_count, None
         if "lstm_states" in fields:
             shape = RolloutShape(self.max_steps if ragged else len(indices) // self.n_envs, self.n_envs, not ragged)

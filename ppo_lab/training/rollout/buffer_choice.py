@@ -1,6 +1,7 @@
 """Gives a model the kind of buffer that suits its environments."""
 
 from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
 
 from ppo_lab.envs.tensor.device_env import why_not_on_device
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
@@ -34,7 +35,8 @@ def fit_buffer_to_env(model: Model, translation: SpaceTranslation) -> str | None
     return reason
 
 
-def replace_buffer(model: Model, kind: type[Buffer]) -> None:
+def replace_buffer(model: Model, kind: type[RolloutBuffer]) -> RolloutBuffer:
     old = model.rollout_buffer
     both_spaces = old.observation_space, old.action_space
     model.rollout_buffer = kind(model.n_steps, *both_spaces, model.device, old.gae_lambda, old.gamma, model.n_envs)
+    return model.rollout_buffer

@@ -5,7 +5,7 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 
-from ppo_lab.users_code import runs_users_code
+from ppo_lab.users_code import patched_method, runs_users_code
 
 
 class Lazy:
@@ -56,6 +56,8 @@ class Locals(dict[str, Any]):
 
 def is_idle(callback: BaseCallback) -> bool:
     """Whether this is the empty callback that SB3 makes when the user passes none."""
+    if patched_method(callback, ("on_step", "_on_step", "update_locals", "update_child_locals")):
+        return False
     if type(callback) is CallbackList:
         return all(is_idle(child) for child in callback.callbacks)
     return type(callback) is ConvertCallback and callback.callback is None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ from torch import Tensor
 
 from ppo_lab.engines.selector import EngineSelector
 from ppo_lab.envs.tensor.batched import infos_of
-from ppo_lab.errors import NanOutputs
+from ppo_lab.errors import NanOutputs, UsageError
 from ppo_lab.policy.action_parts import choices_of
 from ppo_lab.policy.masking import MaskCheck
-from ppo_lab.policy.sequences import to_rnn_states
+from ppo_lab.policy.sequences import from_rnn_states, to_rnn_states
 from ppo_lab.policy.spaces import SpaceTranslation
 from ppo_lab.settings.rules import as_number
 from ppo_lab.training.model import Model
@@ -22,10 +23,12 @@ from ppo_lab.training.rollout.finite import FiniteCheck, bad_number, first_bad
 from ppo_lab.training.rollout.state import CollectionState
 from ppo_lab.training.rollout.tensor_buffer import TensorBuffer
 from ppo_lab.utils.memory import upload
+from ppo_lab.utils.snapshots import same_trees
 from ppo_lab.utils.trees import Tree, to_numpy, tree_map
 
 # A rollout of 100,000 environments can end as many episodes. Evenly spaced ones are reported, up to this number.
 _MAX_REPORTED_EPISODES = 1000
+_STORED_LOCALS = {"actions", "rewards", "values", "log_probs", "action_masks"}
 
 
 class DeviceCollector:
@@ -47,6 +50,7 @@ class DeviceCollector:
         self._model, self._buffer, self._engines, self._check = model, buffer, engines, check
         self._state, self._to_env = state, translation.to_env
         self._device_step = buffer.device_step(model, model._last_obs)
+        self._given_to_callback: dict[str, Any] = {}
         self._timesteps = [model.num_timesteps]  # before the first step, and after each
         # At a reset, VecNormalize turns one infinity into NaN for every replica. This checks its raw input too.
         check.step(model._last_obs, None, model.num_timesteps)
@@ -61,7 +65,7 @@ class DeviceCollector:
         return taken
 
     def locals(self) -> dict[str, Any]:
-        """Each entry is a copy that is made when it is read. The step is stored already, so edits have no effect."""
+        """Each entry is a copy that is made when it is read. `commit` stores those again, in case they were edited."""
         device_step, buffer, step = self._device_step, self._buffer, self._buffer.pos
         device_step.env.save()  # the callback may evaluate, and then needs the normaliser's current statistics
 
@@ -90,9 +94,16 @@ class DeviceCollector:
         if (states := device_step.lstm_states) is not None:
             computed["lstm_states"] = lambda: to_rnn_states(states.clone())
             computed["episode_starts"] = lambda: torch.as_tensor(buffer.episode_starts[step]).clone()
-        return {"n_steps": step} | {name: Lazy(compute) for name, compute in computed.items()}
+
+        def hand_out(name: str) -> Any:
+            return self._given_to_callback.setdefault(name, computed[name]())
+
+        return {"n_steps": step} | {name: Lazy(partial(hand_out, name)) for name in computed}
 
     def commit(self) -> None:
+        if self._given_to_callback and self._engines.context.has_users_callback:
+            self._store_edits(self._given_to_callback)
+        self._given_to_callback = {}
         self._buffer.commit_step(as_number(self._model.gamma))
 
     def dones(self) -> np.ndarray:
@@ -121,6 +132,29 @@ class DeviceCollector:
             model.ep_info_buffer.append({"r": total, "l": length})
             if self._state.episodes is not None:
                 self._state.episodes.write(self._timesteps[step + 1], env, total, length)
+
+    def _store_edits(self, given: dict[str, Any]) -> None:
+        """Store those of the callback's locals that SB3's loop reads after the callback."""
+        device_step, buffer, step = self._device_step, self._buffer, self._buffer.pos
+        targets = {name: getattr(buffer, name)[step] for name in given.keys() & _STORED_LOCALS}
+        targets |= {"new_obs": device_step.observations, "obs_tensor": buffer.observations_between(step, step + 1)}
+        for name in given.keys() & targets.keys():
+            tree_map(lambda to, new: to.copy_(torch.as_tensor(new).reshape(to.shape)), targets[name], given[name])
+        if "dones" in given:  # an environment that took no step is still at the start of an episode
+            device_step.episode_starts.copy_(torch.as_tensor(given["dones"]).to(buffer.valid) | ~buffer.valid[step])
+        if "lstm_states" in given and device_step.lstm_states is not None:
+            device_step.lstm_states.copy_(from_rnn_states(given["lstm_states"]))
+        if "infos" in given:
+            self._require_same_infos(given["infos"])
+
+    def _require_same_infos(self, given: list[dict[str, Any]]) -> None:
+        keys = ("TimeLimit.truncated", "terminal_observation", "episode", *self._buffer.details.info_keys)
+        originals = infos_of(self._device_step.transition(self._buffer.pos), 0.0)
+        for now, before in zip(given, originals, strict=True):
+            for key in keys:
+                new, old = now.get(key), before.get(key)
+                if new is not old and (new is None or old is None or not same_trees(new, old)):
+                    raise UsageError(f"A callback has edited info[{key!r}], which a tensor environment cannot follow.")
 
     def _require_a_choice(self) -> None:
         """Raise for the first mask that allowed nothing."""

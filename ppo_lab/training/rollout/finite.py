@@ -98,6 +98,8 @@ class FiniteCheck:
 
 def is_nan_error(error: Exception) -> bool:
     """Whether this is torch's or a graph's error for a NaN in the parameters of a distribution."""
+    if "within the support" in str(error) and "nan" not in str(error):  # a proper distribution, given a wrong value
+        return False
     texts = "found invalid values", "probability tensor contains"
     return isinstance(error, NanOutputs) or any(text in str(error) for text in texts)
 

@@ -47,6 +47,7 @@ class HostCollector:
         if isinstance(model.action_space, spaces.Box):
             self._to_env = partial(_within_bounds, model)
         self._given_to_callback: dict[str, Tensor] = {}
+        self._observation_copy: Tree = None
         self._lazy_locals = {
             "obs_tensor": Lazy(self._observation_tensor),
             "values": Lazy(lambda: self._editable_tensor("values", self._outputs["values"][:, None])),
@@ -101,6 +102,9 @@ class HostCollector:
         model._update_info_buffer(infos, dones)
         if self._episodes is not None:
             self._episodes.observe(model.num_timesteps, rewards, dones, infos, self._stepped)
+        if self._observation_copy is not None:  # the callback may have edited it
+            buffer.store_observations(to_numpy(self._observation_copy), None)
+            self._observation_copy = None
         if model._last_obs is not self._acted_on:  # the callback has replaced them, and SB3 would store the new ones
             buffer.store_observations(self._translation.to_policy(model._last_obs), None)
         # The policy's fields are in `fields` already. Those that come from the environments join them here.
@@ -152,7 +156,10 @@ class HostCollector:
 
     def _observation_tensor(self) -> Tree:
         stored, device = self._buffer.observations_between(self._step, self._step + 1), self._engines.networks.device
-        return tree_map(lambda new, old: new.to(device, copy=True).reshape(np.shape(old)), stored, self._observations)
+        self._observation_copy = tree_map(
+            lambda new, old: new.to(device, copy=True).reshape(np.shape(old)), stored, self._observations
+        )
+        return self._observation_copy
 
     def _editable_tensor(self, name: str, array: np.ndarray) -> Tensor:
         """A tensor for the callback, as SB3 has it. `commit` stores it, in case the callback has edited it."""

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.vec_env import VecEnv
 
 from ppo_lab.envs.masks import MaskReader
-from ppo_lab.policy.sequences import to_rnn_states
+from ppo_lab.policy.sequences import from_rnn_states, to_rnn_states
 from ppo_lab.training.model import Model
 from ppo_lab.training.rollout.buffer import Buffer
 from ppo_lab.training.rollout.callbacks import Lazy
@@ -22,6 +23,7 @@ class HostInputs:
         self._model, self._state, self._buffer = model, state, buffer
         self._reader = MaskReader(env) if "action_masks" in buffer.input_fields else None
         self._is_recurrent = "lstm_states" in buffer.input_fields
+        self._given_to_callback: RNNStates | None = None
 
     def store(self, observations: Tree) -> Inputs:
         """Store the masks and the states of the coming step. Returns what the policy acts on."""
@@ -45,13 +47,16 @@ class HostInputs:
         """The variables that sb3-contrib's loops have beside SB3's."""
         found: dict[str, Any] = {} if self._reader is None else {"action_masks": self._inputs.action_masks}
         if self._is_recurrent:
-            found["lstm_states"] = Lazy(lambda: to_rnn_states(self._on_device(self._next_states)))
+            found["lstm_states"] = Lazy(self._states_for_callback)
             found["episode_starts"] = Lazy(lambda: self._on_device(self._inputs.episode_starts))
         return found
 
     def commit(self) -> None:
         if self._is_recurrent:
             self._state.lstm_states = self._next_states
+            if self._given_to_callback is not None:  # it may have edited them
+                self._state.lstm_states = from_rnn_states(self._given_to_callback).cpu().numpy()
+                self._given_to_callback = None
 
     def for_critic(self, observations: Tree) -> Tree:
         """What the critic is given for the model's current observations."""
@@ -66,6 +71,10 @@ class HostInputs:
             return observation
         states = self._on_device(self._next_states[env : env + 1])
         return Inputs(observation, None, states, states.new_zeros(1))
+
+    def _states_for_callback(self) -> RNNStates:
+        self._given_to_callback = to_rnn_states(self._on_device(self._next_states))
+        return self._given_to_callback
 
     def _on_device(self, array: np.ndarray) -> torch.Tensor:
         return torch.tensor(array, device=self._model.device)

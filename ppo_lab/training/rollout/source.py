@@ -1,5 +1,6 @@
 """Makes the `Rollout` that a variant's hooks read, from the buffer."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from ppo_lab.errors import UsageError
 from ppo_lab.policy.actor_critic import ActorCritic
 from ppo_lab.training.rollout.buffer import Buffer
 from ppo_lab.training.rollout.values import in_chunks
+from ppo_lab.utils.snapshots import same_trees
 from ppo_lab.utils.trees import Inputs, Tree, tree_map
 from ppo_lab.variant.rollout import NamedTensors, Rollout
 
@@ -23,8 +25,22 @@ def rollout_of(buffer: Buffer, networks: ActorCritic, **known: Tensor | None) ->
     inputs = buffer.gae_inputs()
     rewards, values, next_values, dones = (each.to(networks.device, copy=True) for each in inputs[:4])
     source = BufferSource(buffer, networks, dones.clone(), known)
+    source.watch(rewards=rewards, values=values, next_values=next_values, dones=dones)
     extras = NamedTensors("extra", buffer.details.extras)
     return Rollout(rewards, values, next_values, dones, inputs.gamma, inputs.gae_lambda, extras, source)
+
+
+def require_unedited(buffer: Buffer, hook: str, allowed: Collection[str] = ()) -> None:
+    """Raise if a variant has edited a field of a `Rollout` that it still holds, since training would not see that.
+
+    The `allowed` fields may have been edited, and may be from now on.
+    """
+    for source in buffer.details.readers:
+        if (name := source.edited(allowed)) is not None:
+            raise UsageError(
+                f"Rollout.{name} was edited in {hook}, which has no effect, since it is a copy. Return new rewards "
+                "from prepare_rollout, or new advantages from adjust_advantages. For your own use, clone it first."
+            )
 
 
 class BufferSource:
@@ -36,13 +52,30 @@ class BufferSource:
     def __init__(self, buffer: Buffer, networks: ActorCritic, dones: Tensor, known: dict[str, Any]) -> None:
         self._buffer, self._networks, self._dones = buffer, networks, dones
         self._fields = known
+        self._watched: dict[str, tuple[Tree, Tree]] = {}  # what the variant was given, and a copy
         self._cuts = buffer.details.joined_bootstraps(networks.device)
         buffer.details.readers.add(self)
 
     def read(self, name: str) -> Any:
         if (field := self._made(name)) is None and name != "action_masks":
             raise UsageError(f"Rollout.{name} has not been computed yet. It exists from adjust_advantages on.")
+        if name not in self._watched and field is not None and "_buffer" in vars(self):
+            self.watch(**{name: field})
         return field
+
+    def watch(self, **fields: Tree) -> None:
+        for name, field in fields.items():
+            copy = {key: each.clone() for key, each in field.items()} if isinstance(field, dict) else field.clone()
+            self._watched[name] = field, copy
+
+    def edited(self, allowed: Collection[str]) -> str | None:
+        """The name of a field that is no longer as it was handed out."""
+        for name, (field, copy) in list(self._watched.items()):
+            if name in allowed:
+                self._watched[name] = field, field
+            elif field is not copy and not same_trees(field, copy):
+                return name
+        return None
 
     def copy_results(self) -> None:
         """Call this before the advantages are computed again."""
@@ -53,6 +86,7 @@ class BufferSource:
         for name in _FROM_BUFFER:
             self._made(name)
         vars(self).pop("_buffer", None)
+        self._watched = {}
 
     def __getstate__(self) -> dict[str, Any]:
         self.detach()

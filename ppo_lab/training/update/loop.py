@@ -13,6 +13,7 @@ from torch import Tensor
 from ppo_lab.distributed import Ranks, ranks
 from ppo_lab.engines.interface import CLIP_FRACTION, KL, LOSS, STAT_OF_TERM, STATS, PhaseInputs, UpdateStep
 from ppo_lab.engines.selector import EngineSelector
+from ppo_lab.errors import Disagreement
 from ppo_lab.fields import FlatRollout
 from ppo_lab.training.update.rollouts import UpdateRollout
 from ppo_lab.variant.combined import CombinedVariant
@@ -86,36 +87,51 @@ def run_phase(
     engines: EngineSelector,
     variant: CombinedVariant,
 ) -> PhaseRun:
-    """Run a phase's epochs on the update's engine. `inputs_for` finds its optimizers and samples, if it has any."""
+    """Run a phase's epochs on the update's engine. `inputs_for` finds its optimizers and samples, if it has any.
+
+    Epochs after which a graph turns out to be wrong are undone, and repeated on `eager`.
+    """
     run = PhaseRun(phase)
     group, hooked = ranks(), variant.replaces("after_epoch")
+    follow_edits = rollout.follow_edits if rollout.may_be_edited else None
     while not run.is_over:
         if run.epochs and run.phase.refresh_advantages:
             rollout.refresh_advantages()
         if (inputs := inputs_for(run.phase)) is None:
             break
-        update_step = engines.update_step(inputs)
+        update_step, done = engines.update_step(inputs), len(run.epochs)
         try:
-            run_epoch(run, inputs.samples, update_step, group)
+            run_epoch(run, inputs.samples, update_step, group, follow_edits)
             # Keep the same update step, unless other code has to run between the epochs, or has edited the samples.
             while not (run.is_over or hooked or run.phase.refresh_advantages):
                 if run.phase.data is None and rollout.samples() is not inputs.samples:
                     break
-                run_epoch(run, inputs.samples, update_step, group)
+                run_epoch(run, inputs.samples, update_step, group, follow_edits)
         finally:
             run.clip_sums.append(update_step.finish())
+        if update_step.is_captured and (reason := next(filter(None, group.gather(update_step.disagreement())), None)):
+            was_undone = update_step.undo()
+            engines.refuse("update", Disagreement(reason))
+            if was_undone:
+                del run.epochs[done:], run.clip_sums[-1]
+                run.stopped_at_kl = None
+                continue
         if hooked:
             run.phase = after_epoch(run.phase, run.epochs[-1], variant, group)
     return run
 
 
-def run_epoch(run: PhaseRun, samples: FlatRollout, update_step: UpdateStep, group: Ranks) -> None:
+def run_epoch(
+    run: PhaseRun, samples: FlatRollout, update_step: UpdateStep, group: Ranks, follow_edits: Callable[[], None] | None
+) -> None:
     """One pass over the samples, whose statistics are added to `run`. It ends early if the KL exceeds the target."""
     target_kl = run.phase.target_kl
     size, total = samples.minibatches(run.phase.batch_size)
     order = update_step.order(samples.shuffled(total))
     epoch = Epoch(update_step.names)
     for start in range(0, total, size):
+        if follow_edits is not None:
+            follow_edits()
         stats = update_step.gradient(order[start : start + size])
         if group.size > 1:  # the statistics are averaged too, so that `target_kl` stops all ranks together
             group.average([*update_step.grads(), torch.as_tensor(stats)[: len(STATS)]])

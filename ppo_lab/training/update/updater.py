@@ -79,6 +79,7 @@ class Updater:
             self._networks.old_weights.save()
         phases = self.phases(rollout)
         if variant.replaces("phases"):
+            rollout.require_unedited("phases")
             join_ranks()
         if not variant.custom_terms and (variant.replaces("after_epoch") or any(phase.loss for phase in phases)):
             self._networks.old_weights.save()
@@ -94,6 +95,8 @@ class Updater:
                 runs.append(run := run_phase(phase, inputs_for, rollout, engines, variant))
             if run.epochs and variant.replaces("phases"):
                 self._optimizers.usage.note(run.phase)
+        if variant.replaces("after_epoch"):
+            rollout.require_unedited("after_epoch")
         return [run for run in runs if run.epochs]
 
     def after_update(self, rollout: UpdateRollout) -> None:
@@ -221,7 +224,7 @@ def make_trial_inputs(
     scheduled |= {"ent_coef": 0.01} if callable(model.ent_coef) else {}
     updater = Updater(model, variant, optimizers, networks, scheduled)
     rollout = MadeUpRollout(networks, model.n_steps * model.n_envs, model.batch_size)
-    with variant.owned.trial(networks):
+    with on_made_up_data(), variant.owned.trial(networks):  # `phases` may need what the rollout's hooks leave
         phases = updater.phases(rollout)
     found = []
     for phase in phases:

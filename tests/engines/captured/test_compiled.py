@@ -56,7 +56,7 @@ def test_a_researchers_network_is_captured_whole_and_agrees_with_sb3(name):
         for key, item in ours._lab_parts.trainer.engines._by_stage["update"]._cache.items.items()
         if "update" in key
     ]
-    assert set(torch_calls(step.graph.replay.__self__)) <= {"bernoulli_"}
+    assert set(torch_calls(step.graph.recording.replay.__self__)) <= {"bernoulli_"}
 
 
 class Tempered(distributions.CategoricalDistribution):
@@ -161,8 +161,9 @@ def test_a_side_effect_of_a_loss_happens_once_for_each_minibatch(effect, capsys,
 def test_an_index_out_of_range_in_training_raises_with_the_users_line():
     index = torch.tensor([7])
     model = build(policy_kwargs=extractor(partial(Layer, lambda self, x: x * self.table[index])), engine="cpu_graph")
-    with pytest.raises(IndexError, match=r"size 8, at .*test_compiled\.py"):
+    with pytest.raises(IndexError, match="size 8") as caught:
         model.learn(96, Hooks(lambda callback: index.fill_(7 + callback.num_timesteps // 70)))
+    assert caught.traceback[-1].path.name == "test_compiled.py"
 
 
 def test_a_seed_gives_the_same_bytes_for_any_number_of_threads():
@@ -296,7 +297,7 @@ def test_an_observation_that_does_not_fit_never_reaches_raw_memory():
     model.policy.set_training_mode(False)
     with pytest.raises(ValueError, match="could not broadcast"):
         model._lab_parts.trainer.engines.act(np.zeros(3, np.int64))
-    with pytest.raises(RuntimeError, match="out of range for a dimension of size 4"):
+    with pytest.raises(RuntimeError, match="Class values must be smaller"):
         model._lab_parts.trainer.engines.act(np.array([0, 4]))
 
 

@@ -3,11 +3,9 @@
 import inspect
 import itertools
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
-from stable_baselines3.common.torch_layers import NatureCNN
 
 import ppo_lab
 from ppo_lab.capture.cuda import Cuda
@@ -17,7 +15,6 @@ from ppo_lab.envs import TensorVecEnv
 from tests import variants
 from tests.envs.tensor.toys import Walk
 from tests.helpers import GRAPHS, SMALL, against_eager, build, device_of, gap
-from tests.layers import Layer, extractor
 
 
 def sync():
@@ -184,32 +181,3 @@ def test_many_replicas_stay_within_the_memory_estimate():
     model.learn(1)
     estimate = bytes_needed(n_steps, n_envs, env.observation_space, env.action_space, model.device)
     assert torch.cuda.max_memory_allocated() - before < estimate
-
-
-def rounding_by_size(self, x):
-    """As when cuDNN takes a TF32 kernel for one size of batch, and a full-precision one for another."""
-    return (x.view(torch.int32) & -(2**13)).view(torch.float32) if len(x) % 2 and not x.requires_grad else x
-
-
-class Convolutions(NatureCNN):
-    """A user's own CNN."""
-
-
-@pytest.mark.gpu
-def test_tf32_does_not_make_a_critic_look_batch_dependent(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    apart = {"features_extractor_class": Convolutions, "share_features_extractor": False}
-    for settings in (
-        {"case": "image", "policy_kwargs": apart},
-        {"policy_kwargs": extractor(partial(Layer, rounding_by_size))},
-    ):
-        assert build(engine="cuda_graph", **settings)._lab_parts.trainer.engines.context.defers_values
-
-
-@pytest.mark.parametrize("engine", GRAPHS)
-@pytest.mark.parametrize(
-    "coupling", [lambda self, x: x - 0.01 * x.mean(0), lambda self, x: x * len(x)], ids=["others", "size"]
-)
-def test_a_critic_that_depends_on_its_batch_is_still_found(coupling, engine):
-    reasons = build(engine=engine, policy_kwargs=extractor(partial(Layer, coupling)))._lab_parts.trainer.engines.reasons
-    assert "depends on the others" in reasons["batch_values"]

@@ -102,7 +102,7 @@ def test_capturing_leaves_no_trace(engine):
 
 
 def test_a_step_waits_once_and_an_update_reads_twice(monkeypatch):
-    model, waits, reads = build(engine="rehearsal", **variants.ALL["split"]).learn(32), [], []
+    model, waits, reads = build(engine="rehearsal", **variants.ALL["split"]).learn(96), [], []
     monkeypatch.setattr(Rehearsal, "wait", lambda self: waits.append(None))
     model.learn(32)
     assert len(waits) == 16
@@ -225,7 +225,8 @@ def test_a_named_engine_raises_with_the_users_line(hazard, engine):
 def test_auto_runs_a_hazard_eagerly_and_says_why(hazard, auto_rehearses, caplog):
     ours, eager = against_eager("auto", steps=64, policy_kwargs=extractor(partial(Layer, hazard)))
     assert set(ours.engines.values()) == {"eager"}
-    assert first_line(hazard) in caplog.text
+    unseen = {python_random: "the module random", numpy_random: "RandomState", global_counter: "itertools.count"}
+    assert (unseen.get(hazard) or first_line(hazard)) in caplog.text
     assert gap(ours, eager) < 1e-6
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 import ppo_lab
 from benchmarks.networks import Scaled
+from ppo_lab.policy.actor_critic import ActorCritic
 from tests.helpers import CASES, SMALL, against_eager, build, gap, part_of, vec
 from tests.layers import Layer, extractor
 from tests.toys import HYBRID, VECTOR, Masked
@@ -66,8 +67,8 @@ def test_any_network_and_setting_trains_as_on_eager(settings):
 def test_the_networks_do_not_run_in_torch_once_the_loss_is_known(monkeypatch):
     model, calls = build(variant=Syncing).learn(64), []
     model.learn(32, reset_num_timesteps=False)
-    linear = nn.functional.linear
-    monkeypatch.setattr(nn.functional, "linear", lambda *args: calls.append(1) or linear(*args))
+    features = ActorCritic._features
+    monkeypatch.setattr(ActorCritic, "_features", lambda *args: calls.append(1) or features(*args))
     monkeypatch.setattr("ppo_lab.training.iteration.diagnostics", lambda *_: {})
     model.learn(32, reset_num_timesteps=False)
     assert not calls

@@ -87,7 +87,7 @@ def test_the_default_graphs_are_small(env):
     [(gradient, apply)] = graphs["update"]._applies.items()
 
     def operators(graph):
-        return len(inspect.getclosurevars(graph.replay).nonlocals["ops"])
+        return len(inspect.getclosurevars(graph.recording.replay).nonlocals["ops"])
 
     assert operators(graphs["act"].graph) <= 24
-    assert operators(gradient.graph) + operators(apply._graph) <= 110
+    assert operators(gradient.graph) + operators(apply.graph) <= 110

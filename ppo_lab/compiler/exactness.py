@@ -1,0 +1,67 @@
+"""Leaves to torch the functions whose last bit decides something, as in `(x.log() / math.log(10)).floor()`.
+
+Our logarithms, exponentials and decompositions may round the other way. That is harmless, unless the result is then
+rounded or compared. Behind a matrix product nothing can be done about it, and an exact tie is no longer likely.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ppo_lab.compiler.steps import Buffer, Instruction, Step, TorchCall
+
+_JUMPING = {
+    *("floor", "ceil", "round", "trunc", "frac", "floor_divide", "remainder", "fmod", "sign", "sgn", "heaviside"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "bucketize", "searchsorted"),
+}
+_INEXACT_KERNELS = {"exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos", "atan2", "pow"}
+_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "convolution"}
+
+
+class Recorded(NamedTuple):
+    """One of the function's operators, with the steps that repeat it."""
+
+    steps: list[Step]
+    reads: set[Buffer]
+    writes: set[Buffer]
+    is_product: bool
+    jumps: bool
+    """Whether the smallest change to an input can change its result by a whole step."""
+    exact: TorchCall | None
+    """A call that would give torch's bits, if the steps may not."""
+
+
+def is_product(op: Any) -> bool:
+    return op.overloadpacket.__name__ in _PRODUCTS
+
+
+def jumps(op: Any, kwargs: dict[str, Any], inputs: list[Tensor], results: list[Tensor]) -> bool:
+    name = op.overloadpacket.__name__.removesuffix("_")
+    truncates = name in ("_to_copy", "copy") and not all(each.is_floating_point() for each in results)
+    from_floats = any(each.is_floating_point() for each in inputs)
+    return from_floats and (name in _JUMPING or truncates or kwargs.get("rounding_mode") is not None)
+
+
+def may_round_otherwise(op: Any, steps: Sequence[Step], was_decomposed: bool) -> bool:
+    kernels = {step.kernel.partition(".")[0] for step in steps if isinstance(step, Instruction)}
+    return not kernels.isdisjoint(_INEXACT_KERNELS) or (was_decomposed and torch.Tag.pointwise in op.tags)
+
+
+def exact_before_jumps(operators: Sequence[Recorded]) -> list[Step]:
+    """The steps of all operators, with calls of torch for the inexact ones on the way from an input to a jump."""
+    blurred: set[Buffer] = set()
+    is_sharp = []
+    for each in operators:
+        is_sharp.append(not each.is_product and blurred.isdisjoint(each.reads))
+        if not is_sharp[-1]:
+            blurred |= each.writes
+    decisive: set[Buffer] = set()
+    steps: list[Step] = []
+    for each, sharp in zip(reversed(operators), reversed(is_sharp), strict=True):
+        decides = sharp and not decisive.isdisjoint(each.writes)
+        if decides or (sharp and each.jumps):
+            decisive |= each.reads
+        steps += [each.exact] if decides and each.exact is not None else reversed(each.steps)
+    return steps[::-1]

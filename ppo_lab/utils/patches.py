@@ -1,0 +1,114 @@
+"""Finds a patch on some methods of the libraries, or on any function that their source calls by name."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from inspect import isclass, isfunction, ismodule, unwrap
+from operator import call, is_
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ppo_lab.users_code import LIBRARIES, is_patch
+from ppo_lab.utils.bytecode import dotted_globals, names_in
+
+_SB3 = ("stable_baselines3", "sb3_contrib")
+
+
+class _Slot(NamedTuple):
+    """A place in a class or a module where a function can be replaced."""
+
+    table: Mapping[str, Any]
+    name: str
+    shown: str
+    goes_by_name: bool
+    """Whether the function there has this name unless it was replaced. Torch has too many aliases for that."""
+
+
+class Callees:
+    """The methods of these names in some classes, and all that they call through globals or through a tensor.
+
+    They are read from the bytecode of the installed libraries, so no list of ours can miss one.
+    """
+
+    def __init__(self, classes: Sequence[type], names: Sequence[str]) -> None:
+        self._classes, self._names, self._searches = classes, names, 0
+        self._search()
+
+    def replaced(self) -> str | None:
+        """The name of one that is not the library's own. While nothing changes, this takes microseconds."""
+        self.changes()
+        return self._replaced
+
+    def changes(self) -> int:
+        """How often any of them has been found changed."""
+        if not all(map(is_, map(call, self._getters, self._keys), self._values)):
+            self._search()
+        return self._searches
+
+    def _search(self) -> None:
+        slots = {(id(slot.table), slot.name): slot for slot in self._slots()}.values()
+        self._getters, self._keys = [slot.table.get for slot in slots], [slot.name for slot in slots]
+        self._values = list(map(call, self._getters, self._keys))
+        self._replaced = next((slot.shown for slot in slots if not _is_original(slot)), None)
+        self._searches += 1
+
+    def _slots(self) -> Iterator[_Slot]:
+        of_tensors, seen = vars(Tensor), set()
+        tables = [(kind, vars(kind)) for kind in self._classes]
+        pending = [
+            _Slot(table, name, f"{kind.__name__}.{name}", False) for kind, table in tables for name in self._names
+        ]
+        for slot in pending:
+            yield slot
+            if not isfunction(function := _value(slot)) or function in seen or is_patch(function):
+                continue
+            seen.add(function)
+            function = unwrap(function)
+            is_sb3s = _package(function) in _SB3
+            if not (is_sb3s or slot.table is of_tensors or any(slot.table is table for _, table in tables)):
+                continue  # what torch's own functions call is torch's business
+            for chain in dotted_globals(function.__code__):
+                pending += _slots_along(function.__globals__, chain, is_sb3s)
+            if is_sb3s:
+                methods = [name for name in sorted(names_in(function.__code__).attributes) if hasattr(Tensor, name)]
+                pending += [_Slot(of_tensors, name, f"Tensor.{name}", False) for name in methods]
+
+
+@lru_cache(maxsize=64)
+def callees(classes: tuple[type, ...], names: tuple[str, ...]) -> Callees:
+    return Callees(classes, names)
+
+
+def _slots_along(table: Mapping[str, Any], chain: Sequence[str], by_name: bool) -> Iterator[_Slot]:
+    """NumPy's random numbers are left out, since we draw them through the same functions."""
+    for depth, name in enumerate(chain):
+        value = table.get(name)
+        if value is sys.modules["numpy.random"]:
+            return
+        if callable(value):
+            yield _Slot(table, name, ".".join(chain[: depth + 1]), by_name)
+        if not ismodule(value):
+            return
+        table = vars(value)
+
+
+def _value(slot: _Slot) -> Any:
+    value = slot.table.get(slot.name)
+    return value.__func__ if type(value) is staticmethod else value
+
+
+def _is_original(slot: _Slot) -> bool:
+    value = _value(slot)
+    if not callable(value):
+        return type(value).__name__ != "partialmethod"
+    if isfunction(value) and is_patch(value):
+        return False
+    # A mock or a `partial` is an object of another package's class.
+    home = _package(value if isclass(value) or isfunction(value) else type(value))
+    is_known = home in (*LIBRARIES, "builtins") or (home in sys.stdlib_module_names and hasattr(value, "__name__"))
+    return is_known and (not slot.goes_by_name or getattr(value, "__name__", slot.name) == slot.name)
+
+
+def _package(value: Any) -> str:
+    return str(value.__module__).partition(".")[0]
