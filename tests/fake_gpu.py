@@ -151,6 +151,7 @@ def fake_gpu(monkeypatch):
     )
     for name in ("enabled", "deterministic"):  # SB3's seeding sets the second
         monkeypatch.setattr(torch.backends.cudnn, name, False)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     monkeypatch.setattr("ppo_lab.engines.captured.engine.Cuda", Backend)
     with Operators(), Calls():
         yield

@@ -61,14 +61,18 @@ def tensors(name="Pendulum-v1", **settings):
     return partial(ppo_lab.make_env, name, 2, backend="tensor", **settings)
 
 
+def case(policy, observations, actions, settings):
+    return host(partial(Noise, observations, actions)), {"policy": policy} | settings
+
+
 FEATURES = {
-    **{name: (host(partial(Noise, *CASES[name][1:3])), {"policy": CASES[name][0]} | CASES[name][3]) for name in ("dict_image", "sde_squashed", "multi_discrete")},
+    **{name: case(*CASES[name]) for name in ("dict_image", "sde_squashed", "multi_discrete")},
     **{name: (host(partial(Noise, VECTOR, BOX, has_cost=True)), {"variant": name}) for name in variant_files()},
     "masks and hybrid actions": (host(partial(Masked, VECTOR, HYBRID)), {"action_masks": True}),
     "an LSTM": (host(), LSTM | {"variant": "ppo_kl_penalty", "max_mult": 2, "tail": "pause"}),
     "tensors": (tensors(normalize=True, frame_stack=2), {"variant": "ppo_rnd", "micro_batch_size": 8}),
     "tensors and an LSTM": (tensors("CartPole-v1"), LSTM | {"max_mult": 2, "tail": "pause"}),
-}  # fmt: skip
+}
 ON_GRAPHS = ["ppo", "ppo_kl_penalty", "masks and hybrid actions", "sde_squashed", "tensors", "tensors and an LSTM"]
 
 
@@ -125,9 +129,9 @@ class Subclass(ActorCriticPolicy):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_no_backward_pass_runs_in_evaluation_mode(device):
-    own = {"features_extractor_class": StrictGru}
+    own = {"features_extractor_class": StrictGru, "share_features_extractor": False}
     model = build(policy=Subclass, policy_kwargs=own, variant="ppo_split_optim", engine="eager", device=device)
-    of_critic = {*model.policy.mlp_extractor.value_net.parameters(), *model.policy.value_net.parameters()}
+    of_critic = {each for name, each in model.policy.named_parameters() if "value_net" in name or "vf_" in name}
     assert set(model.learn(32)._lab_parts.trainer.optimizers._made["critic"].optimizer.state) == of_critic
 
 

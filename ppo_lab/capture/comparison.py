@@ -88,7 +88,8 @@ class Comparison:
                     torch.rand((), generator=generator, device=self._backend.device)
                 outputs = fn()
                 self._backend.wait()
-                return [*(each.detach().clone() for each in outputs), *(copy.contents() for copy in self._copies)]
+                results = *(each.detach().clone() for each in outputs), *(copy.contents() for copy in self._copies)
+                return [each.to(self._backend.device) for each in results]
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -145,7 +146,7 @@ def _norms(tensors: list[Tensor], careful: Callable[[int], float] | None = None)
     if not tensors:
         return []
     quick = torch._foreach_norm([(each.abs() if each.is_complex() else each).float() for each in tensors])
-    norms = torch.stack([each.to(quick[0].device) for each in quick]).tolist()
+    norms = torch.stack(quick).tolist()
     careful = careful or (lambda index: _finite_norm(tensors[index]))
     return [norm if math.isfinite(norm) else careful(index) for index, norm in enumerate(norms)]
 
