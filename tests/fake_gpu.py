@@ -98,7 +98,7 @@ class Calls(TorchFunctionMode):
             result = fn(*args, **kwargs | ({"device": HOST} if asked else {}))
         if fn is torch.as_tensor and asked:
             return moved(result, asked)
-        return placed(result, target) if asked or fn is Tensor.new_tensor else result
+        return placed(result, target) if asked or fn in (Tensor.new_tensor, Tensor.__deepcopy__) else result
 
     @staticmethod
     def _to(tensor, *args, copy=False, **named):

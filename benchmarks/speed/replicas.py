@@ -6,6 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from benchmarks.common import in_own_process, peak_mib, publish, table
 
@@ -15,13 +16,16 @@ COUNTS = (10_000, 100_000)
 
 def measure(name: str, n_envs: int, updates: int, device: str = "cpu", **settings: Any) -> dict[str, float]:
     import ppo_lab
+    from ppo_lab.training.rollout.device_collector import DeviceCollector
 
-    spans: dict[str, list[tuple[float, float]]] = {"collect_rollouts": [], "train": [], "_report_episodes": []}
+    spans: dict[str, list[tuple[float, float]]] = {"collect_rollouts": [], "train": [], "finish": []}
 
-    def timed(method: str) -> Any:
+    def timed(kind: Any, method: str) -> Any:
+        original = getattr(kind, method)
+
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
             start = time.perf_counter()
-            result = getattr(ppo_lab.PPO, method)(self, *args, **kwargs)
+            result = original(self, *args, **kwargs)
             spans[method].append((start, time.perf_counter()))
             return result
 
@@ -33,8 +37,10 @@ def measure(name: str, n_envs: int, updates: int, device: str = "cpu", **setting
 
     model(ppo_lab.PPO, min(n_envs, 1000)).learn(1)  # loads all code
     before = peak_mib()
-    trained = model(type("Timed", (ppo_lab.PPO,), {method: timed(method) for method in spans}), n_envs)
-    with tempfile.TemporaryDirectory() as folder:
+    stages = {method: timed(ppo_lab.PPO, method) for method in ("collect_rollouts", "train")}
+    trained = model(type("Timed", (ppo_lab.PPO,), stages), n_envs)
+    reporting_episodes = mock.patch.object(DeviceCollector, "finish", timed(DeviceCollector, "finish"))
+    with tempfile.TemporaryDirectory() as folder, reporting_episodes:
         trained.learn((1 + updates) * n_envs * trained.n_steps, run_dir=folder, eval_episodes=0)
         size = Path(folder, "episodes.csv").stat().st_size
     seconds = spans["train"][-1][1] - spans["train"][0][1]

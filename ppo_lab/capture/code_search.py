@@ -138,6 +138,7 @@ class CodeSearch(Search):
             self._give_up(what)
         if package not in _PURE_PACKAGES or name in _IMPURE_FUNCTIONS:
             self.incomparable = self.incomparable or what
+            self.outside_state = self.outside_state or (None if unknown else what)
         self.finds_global_generator |= module in ("random", "numpy.random", "numpy.random.mtrand", "torch.random")
 
     def _visit_object(self, value: Any) -> None:

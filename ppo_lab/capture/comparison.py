@@ -25,7 +25,7 @@ _CLOSE, _ROUNDING_STEPS = 3e-5, 8
 # A gradient that is zero in theory is all rounding error. So this much is allowed too, or less if all results are tiny.
 _NOISE = 1e-6
 # For each further attempt, the share by which the inputs move. The gap may be so many times what that changes.
-_NUDGES, _TIMES_THE_CHANGE = (1e-6, 1e-6, 1e-5, 1e-5), 10
+_NUDGES, _TIMES_THE_CHANGE = (1e-6, 1e-6, 1e-5, 1e-5, 3e-5, 3e-5), 10
 
 
 class Comparison:

@@ -52,6 +52,11 @@ class Graph:
         self._generators = [torch.default_generator, *capturable.generators] if undoes and self._tracer.draws else []
         self._guard_reads()
         self._operator_reads = {op: self._guard_operator(op) for op in self._tracer.custom_operators}
+        for op, reads in self._operator_reads.items():  # on a CPU, each replay runs the operator's own code
+            if reads.outside_state and backend.for_gpu and capturable.must_be_comparable:
+                raise UnsupportedError(
+                    f"the operator {op.name()} uses {reads.outside_state}, which a graph would freeze"
+                )
         self.settings = Guard.of_value(capturable.settings)
         """Guards `Capturable.settings`. After a change, the graph must be captured again."""
 

@@ -23,6 +23,8 @@ class Guard:
     def __init__(self, search: Search) -> None:
         self.incomparable = search.incomparable
         """Names something that the code can read and that cannot be compared, such as a clock, a file or a C object."""
+        self.outside_state = search.outside_state
+        """Names one of those that is known to change by itself, as a clock or a file does."""
         self.may_use_global_generators = search.finds_global_generator
         """Whether the code may draw from Python's or NumPy's generator, or set the state of torch's."""
         self.may_print = search.finds_print

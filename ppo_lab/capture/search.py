@@ -92,6 +92,7 @@ class Search(ABC):
         self.names = set(scope.methods)
         """The attributes that the user's code mentions."""
         self.incomparable: str | None = None
+        self.outside_state: str | None = None
         self.finds_global_generator = self.finds_print = False
         self._scope, self._device = scope, device
         self.seen: dict[int, object] = {}

@@ -203,10 +203,14 @@ class ActorCritic:
         return Trial(scope, self.device, self.heads.state(), own_draws=True)
 
     def guard(self) -> Guard:
-        """Guards the policy's layers, settings, hooks and methods, and the addresses of its tensors."""
+        """Guards the policy's layers, settings, hooks and methods, and the addresses of its tensors.
+
+        It also guards the libraries' functions that the layers call, and torch's settings that choose their kernels.
+        """
         scratch = inspection.SCRATCH | {nn.Module: ("training",)}
-        patches = inspection.callees_of(self.policy).changes
-        return Guard.of_attributes(Scope([self.policy], scratch=scratch), in_layers=False, also=patches)
+        callees, device = inspection.callees_of(self.policy), self.device.type
+        scope = Scope([self.policy], scratch=scratch)
+        return Guard.of_attributes(scope, in_layers=False, also=lambda: (callees.changes(), _torchs_settings(device)))
 
     def critic(self) -> nn.Module:
         """The policy's modules on which the values depend."""
@@ -363,6 +367,17 @@ def _made_up(space: spaces.Space[Any], n: int, generator: np.random.Generator) -
         bits.reshape(n, -1)[:, 0] = 1
         return bits
     return generator.integers(space.nvec if isinstance(space, spaces.MultiDiscrete) else vars(space)["n"], size=shape)
+
+
+def _torchs_settings(device_type: str) -> list[Any]:
+    settings: list[Any] = [torch.is_autocast_enabled(device_type), torch.are_deterministic_algorithms_enabled()]
+    if device_type == "cuda":  # before torch 2.9, TF32 had another switch
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        is_new = hasattr(cudnn, "conv")
+        settings += (
+            [matmul.fp32_precision, cudnn.conv.fp32_precision] if is_new else [matmul.allow_tf32, cudnn.allow_tf32]
+        )
+    return settings
 
 
 def _channels_last(tensor: Tensor) -> Tensor:

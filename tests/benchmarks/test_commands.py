@@ -5,7 +5,7 @@ import stable_baselines3 as sb3
 
 import ppo_lab
 from benchmarks.gpu import device_bound, isolated_tests, launches, parts
-from benchmarks.speed import backends
+from benchmarks.speed import backends, checks, replicas
 from tests.helpers import ROOT, python
 
 pytestmark = pytest.mark.slow
@@ -76,3 +76,10 @@ def test_graphs_need_few_launches_and_one_wait_a_step():
 
 def test_the_backends_benchmark_runs():
     assert [len(rates) for rates in backends.rates("cartpole-8", ["DummyVecEnv", "workers"], 3, 2).values()] == [2, 2]
+
+
+def test_the_timed_parts_of_training_are_still_called():
+    found = checks.measure("cartpole-8", "tensor", "ppo", updates=10)
+    assert found["first_ms"] > 0 < found["share"]
+    assert set(found["engines"].values()) == {"cpu_graph"}
+    assert replicas.measure("CartPole-v1", 8, 1, engine="eager")["logging"] > 0

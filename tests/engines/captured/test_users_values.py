@@ -398,6 +398,33 @@ def test_a_custom_operator_is_captured_and_follows_its_globals(engine, caplog):
     assert gap(ours, train("eager")) < 1e-4
 
 
+@torch.library.custom_op("tests::from_outside", mutates_args=())
+def from_outside(x: torch.Tensor) -> torch.Tensor:
+    return x * len(os.environ.get("WEIGHT", "1"))
+
+
+def test_a_gpu_does_not_freeze_what_a_custom_operator_reads_from_outside(auto_rehearses, caplog):
+    class Scaled(Walk):
+        def transition(self, state, action, generator):
+            state, reward, ended = super().transition(state, action, generator)
+            return state, torch.ops.tests.from_outside(reward), ended
+
+    model = ppo_lab.PPO("MultiInputPolicy", TensorVecEnv(Scaled(), 4, device="cpu"), **SMALL).learn(64)
+    assert model.engines["act"] == "eager"
+    assert "the operator tests::from_outside uses the module os" in caplog.text
+
+
+def test_a_change_to_torchs_settings_has_the_graphs_captured_again(captures):
+    model = build().learn(32)
+    count = len(captures)
+    torch.use_deterministic_algorithms(True)
+    try:
+        model.learn(32)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert len(captures) == 2 * count
+
+
 @pytest.mark.parametrize("engine", ["eager", *GRAPHS])
 def test_new_action_bounds_of_a_tensor_environment_hold_from_the_next_rollout(engine):
     class Rewarded(Walk):
