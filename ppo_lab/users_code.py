@@ -42,10 +42,10 @@ def patched_method(instance: object, only: Iterable[str] | None = None) -> str |
         is_foreign = callable(value) and not type(value).__module__.startswith("ppo_lab.")
         if is_foreign and (isfunction(getattr(kind, name, None)) or name == "_compiled_call_impl"):
             return name
-    return patched_on_class(kind, only)
+    return _patched_on_class(kind, only)
 
 
-def patched_on_class(kind: type, only: Iterable[str] | None) -> str | None:
+def _patched_on_class(kind: type, only: Iterable[str] | None) -> str | None:
     for base in _library_bases(kind):
         for name, value in _members(base, only):
             if type(value) is FunctionType and is_patch(value):

@@ -1,6 +1,7 @@
 """What the user's code edits or reads in mid-training takes effect as in SB3, or is a clear error."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import sb3_contrib
@@ -8,6 +9,7 @@ import torch
 
 import ppo_lab
 from tests.helpers import ENGINES, SMALL, Hooks, against_eager, against_sb3, build, device_of, gap, part_of, python
+from tests.layers import Layer, extractor
 
 
 class Stopping(ppo_lab.Variant):
@@ -128,6 +130,29 @@ def test_an_edit_of_a_tensor_environments_infos_is_an_error_if_it_would_matter()
     assert on_tensors("eager", lambda seen: seen["infos"][0].update(mine=1)).num_timesteps == 32
     with pytest.raises(ppo_lab.UsageError, match=r"edited info\['TimeLimit.truncated'\]"):
         on_tensors("eager", lambda seen: seen["infos"][0].update({"TimeLimit.truncated": True}))
+
+
+def test_an_edit_of_the_last_observations_is_stored_on_the_host_and_refused_on_the_device():
+    def halve(hooks):
+        hooks.model._last_obs *= 0.5
+
+    assert gap(*against_sb3(callback=lambda: Hooks(halve))) < 1e-5
+    with pytest.raises(ppo_lab.UsageError, match="reads _last_obs and _last_episode_starts only when a rollout starts"):
+        on_tensors("eager", lambda seen: seen["self"]._last_obs.fill(0))
+
+
+def test_a_layer_sees_the_gradient_of_the_minibatch_before():
+    def with_gradient(self, x):
+        return x if (grad := self.first.bias.grad) is None else x + 99 * grad
+
+    def prepare(model):
+        first, layer, _ = model.policy.features_extractor.net
+        vars(layer)["first"] = first
+
+    def layer(self, x):
+        return with_gradient(self, x) if hasattr(self, "first") else x
+
+    assert gap(*against_sb3(policy_kwargs=extractor(partial(Layer, layer)), prepare=prepare)) < 1e-6
 
 
 def test_a_callback_may_edit_the_observations_tensor_and_the_lstms_states():

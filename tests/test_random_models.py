@@ -29,6 +29,9 @@ INDICES = {
     "exp of log": lambda n: (n.log().exp() >= n).long() + n.log2().exp2().eq(n).long(),
     "division": lambda n: n.div(10, rounding_mode="floor").long() + (n * 0.1).long() + n.fmod(7).long(),
     "logaddexp": lambda n: (torch.logaddexp2(n.log2(), n.log2())).long(),
+    "sums": lambda n: (
+        (n.repeat(1, 5) % 99 / 10).sum(1, keepdim=True).floor().long() + (n % 7 * 0.3).mean(1, True).long()
+    ),
     "frexp": lambda n: torch.frexp(n).exponent.long(),
     "bits": lambda n: (n.long() >> 3) ^ (n.long() & 5),
     "buckets": lambda n: torch.bucketize(n.log() / math.log(10), torch.arange(8.0)),

@@ -63,9 +63,9 @@ class Guard:
         """The number of values that it compares."""
         return len(self._saved_objects) + len(self._saved_summaries)
 
-    def may_reach(self, objects: Iterable[object]) -> bool:
-        """Whether the code can get hold of any of these."""
-        return bool(self.incomparable) or not self._seen.isdisjoint(map(id, objects))
+    def reaches(self, objects: Iterable[object]) -> bool:
+        """Whether the code is seen to get hold of any of these. It may also do so through what is `incomparable`."""
+        return not self._seen.isdisjoint(map(id, objects))
 
     def changed(self) -> bool:
         try:

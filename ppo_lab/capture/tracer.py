@@ -16,6 +16,8 @@ from ppo_lab.compiler.dispatch import RunOp, arguments_in, new_tensors, place_of
 from ppo_lab.users_code import is_users_file
 
 aten = torch.ops.aten
+# What these give changes from call to call, and is no tensor that a graph could read again. Our own code uses them too.
+_HIDDEN_STATE = {Tensor.grad.__get__, Tensor._version.__get__}  # type: ignore[attr-defined, union-attr]
 
 
 class Target(NamedTuple):
@@ -188,6 +190,8 @@ class _FunctionTracer(TorchFunctionMode):
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, kwargs = self._tracer, kwargs or {}
         tracer.flag(hazards.of_call(fn, args, kwargs, tracer.host_tensors))
+        if fn in _HIDDEN_STATE and is_users_file(sys._getframe(1).f_code.co_filename):
+            tracer.flag("reading a tensor's `grad` or `_version`")
         tracer.excused = hazards.is_excused(fn, args, kwargs)
         lifts, tracer.given = tracer.lifts, set()
         try:

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ppo_lab.capture.guard import Guard
 from ppo_lab.capture.search import Scope
+from ppo_lab.compiler.dispatch import new_tensors, storage_of, tensors_in, written_by
 from ppo_lab.utils.snapshots import RngState, TensorCopy
 
 
@@ -31,8 +32,13 @@ class Trial:
         generators: Iterable[torch.Generator] = (),
         own_draws: bool = False,
         reads: Guard | None = None,
+        all_writes: bool = False,
     ) -> None:
-        """`reads` is `Guard.of_code` of the scope, if that has been made already."""
+        """`reads` is `Guard.of_code` of the scope, if that has been made already.
+
+        With `all_writes`, it puts back every tensor that an operator writes, such as a plain attribute or a global.
+        """
+        self._writes = _SavedWrites() if all_writes else None
         self._scope, self._device, self._reads = scope, device, reads
         self.attributes = Guard.of_attributes(scope)
         modules, tensors = scope.modules(), list(tensors)
@@ -50,11 +56,17 @@ class Trial:
     def __enter__(self) -> Self:
         if self._draws is not None:
             self._draws.__enter__()
+        if self._writes is not None:
+            self._writes.__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:
+        if self._writes is not None:
+            self._writes.__exit__(*error)
         if self._draws is not None:
             self._draws.__exit__(*error)
+        while self._writes is not None and self._writes.copies:
+            self._writes.copies.pop().restore()
         self.attributes.restore()
         self._tensors.restore()
         for tensor, grad in self._grads.items():
@@ -77,12 +89,29 @@ class Trial:
 
     def had_effects(self) -> bool:
         """Whether it has drawn random numbers, or changed an attribute or a tensor."""
-        return self.drew() or self._tensors.differs() or self.attributes.changed()
+        copies = [self._tensors, *(() if self._writes is None else self._writes.copies)]
+        return self.drew() or any(copy.differs() for copy in copies) or self.attributes.changed()
 
     @cached_property
     def _may_use_global_generators(self) -> bool:
         reads = Guard.of_code(self._scope, self._device) if self._reads is None else self._reads
         return reads.may_use_global_generators
+
+
+class _SavedWrites(TorchDispatchMode):
+    """Copies each tensor that existed before, ahead of an operator that writes to it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.copies: list[TensorCopy] = []
+        self._new: set[int] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self.copies += [TensorCopy([x]) for x in written_by(op, args, kwargs) if storage_of(x) not in self._new]
+        output = op(*args, **kwargs)
+        self._new.update(map(storage_of, new_tensors(output, tensors_in((args, kwargs))).values()))
+        return output
 
 
 class _OwnDraws(TorchDispatchMode):

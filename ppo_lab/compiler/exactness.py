@@ -1,22 +1,21 @@
 """Leaves to torch the functions whose last bit decides something, as in `(x.log() / math.log(10)).floor()`.
 
-Our logarithms, exponentials and decompositions may round the other way. That is harmless, unless the result is then
+Our logarithms, sums and decompositions may round the other way. That is harmless, unless the result is then
 rounded or compared. Behind a matrix product nothing can be done about it, and an exact tie is no longer likely.
 """
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ppo_lab.compiler.steps import Buffer, Instruction, Step, TorchCall
 
 _JUMPING = {
-    *("floor", "ceil", "round", "trunc", "frac", "floor_divide", "remainder", "fmod", "sign", "sgn", "heaviside"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "bucketize", "searchsorted"),
+    *("floor", "ceil", "round", "trunc", "frac", "floor_divide", "remainder", "fmod"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "sign", "sgn", "heaviside", "bucketize", "searchsorted"),
 }
-_INEXACT_KERNELS = {"exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos", "atan2", "pow"}
+_INEXACT_KERNELS = {"exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos", "atan2", "pow", "sum"}
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "convolution"}
 
 
@@ -44,9 +43,12 @@ def jumps(op: Any, kwargs: dict[str, Any], inputs: list[Tensor], results: list[T
     return from_floats and (name in _JUMPING or truncates or kwargs.get("rounding_mode") is not None)
 
 
-def may_round_otherwise(op: Any, steps: Sequence[Step], was_decomposed: bool) -> bool:
+def may_round_otherwise(steps: Sequence[Step], results: list[Tensor], was_decomposed: bool) -> bool:
+    """A sum over a whole minibatch stays ours. It normalises the advantages, where a call would be slow."""
     kernels = {step.kernel.partition(".")[0] for step in steps if isinstance(step, Instruction)}
-    return not kernels.isdisjoint(_INEXACT_KERNELS) or (was_decomposed and torch.Tag.pointwise in op.tags)
+    if "sum" in kernels and not any(each.ndim for each in results):
+        return False
+    return was_decomposed or not kernels.isdisjoint(_INEXACT_KERNELS)
 
 
 def exact_before_jumps(operators: Sequence[Recorded]) -> list[Step]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ppo_lab import maths
 from ppo_lab.engines.batch_source import EagerBatchSource
@@ -97,6 +98,7 @@ class EagerUpdateStep:
         self.given = SimpleNamespace(phase_loss=inputs.phase.loss)
         """Holds `Phase.loss`, which may be another function in the next update, in a place that a graph can watch."""
         self._terms = inputs.phase.terms | variant.custom_terms_of(inputs.phase)
+        self._uncleared: list[Optimizer] = []
         self._networks = networks
         self._variant = variant
         self._micro_batch_size = micro_batch_size
@@ -124,8 +126,7 @@ class EagerUpdateStep:
         return upload(torch.as_tensor(indices), self.inputs.samples.fields["actions"].device)
 
     def gradient(self, indices: Tensor) -> Tensor:
-        for optimizer in self.inputs.optimizers:
-            optimizer.zero_grad()
+        self._uncleared = list(self.inputs.optimizers)
         advantages = self._normalized(self._advantages(indices))
         size = self._sizes_of_pieces(indices)
         stats: dict[int, Tensor] = {}
@@ -192,6 +193,8 @@ class EagerUpdateStep:
         source = EagerBatchSource(self._networks, self.inputs.samples, indices, advantage, self._trains_trunk)
         if (terms := self.inputs.phase.terms) & ACTOR_TERMS:
             source.evaluate(critic="value" in terms)
+        while self._uncleared:  # as in SB3, the networks still see the gradient of the minibatch before
+            self._uncleared.pop(0).zero_grad()
         return source
 
     def _batch(self, indices: Tensor, advantage: Tensor) -> Batch:

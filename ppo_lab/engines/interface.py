@@ -51,8 +51,8 @@ class EngineContext:
     micro_batch_size: int | None
     chunk_size: int
     """The most observations that `Engine.values` is given at once."""
-    has_users_callback: bool
-    """Whether the model has had a callback of the user's, which may read or change anything at any step."""
+    is_watched: bool
+    """Whether code of the user's may read or change the policy at any step: a callback, or an environment with it."""
     defers_values: bool
     """Whether values may be computed after collection. For that, the critic must give the same later, in any batch."""
     values_with_acting: bool

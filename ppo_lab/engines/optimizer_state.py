@@ -10,6 +10,7 @@ from torch.optim import optimizer as optimizer_module
 from ppo_lab.engines.interface import PhaseInputs
 from ppo_lab.errors import UnsupportedError
 from ppo_lab.users_code import is_library_class, patched_method
+from ppo_lab.utils.patches import callees_in
 
 _GLOBAL_HOOKS = [getattr(optimizer_module, f"_global_optimizer_{when}_hooks", {}) for when in ("pre", "post")]
 
@@ -17,6 +18,8 @@ _GLOBAL_HOOKS = [getattr(optimizer_module, f"_global_optimizer_{when}_hooks", {}
 def is_plain(optimizer: Optimizer) -> bool:
     """Whether an optimizer is torch's or SB3's, with no hook, patch or scheduler that needs its `step` called."""
     if not is_library_class(type(optimizer)) or patched_method(optimizer, ["step"]):
+        return False
+    if callees_in(type(optimizer).__mro__[:-2], ("step",)).replaced():  # all classes but `Optimizer` and `object`
         return False
     hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
     return not hooked and not any(group.get("differentiable") for group in optimizer.param_groups)

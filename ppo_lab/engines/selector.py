@@ -72,7 +72,7 @@ class EngineSelector:
         self._budget = RecaptureBudget()
         self._has_run = False  # since the latest choice
         self._disagreements: dict[str, str] = {}  # by stage
-        self._has_seen_users_callback = False
+        self._was_watched = False
         self._real_observations: Tree = None
         self._announced: set[str] = set()
 
@@ -105,10 +105,10 @@ class EngineSelector:
         if self._policy is None or self._read_request() != self._request or self._policy.changed():
             self._choose()
 
-    def start_rollout(self, has_users_callback: bool) -> None:
+    def start_rollout(self, is_watched: bool) -> None:
         self._budget.next_round()
-        if has_users_callback and not self._has_seen_users_callback:
-            self._has_seen_users_callback, self._policy = True, None
+        if is_watched and not self._was_watched:
+            self._was_watched, self._policy = True, None
         self.select()
         self.announce()
         self._has_run = True
@@ -121,8 +121,8 @@ class EngineSelector:
         if self._critic is not None and self._policy is not None:
             self._critic.require(self._read_policy() is not self._request.policy or self._policy.changed())
 
-    def after_callback(self) -> None:
-        """A quicker `select`, for use after each step at which the user's callback has run."""
+    def follow_changes(self) -> None:
+        """A quicker `select`, for use after each step of a rollout that `is_watched`."""
         assert self._policy is not None
         unaffected = self._by_stage["act"].follows_policy and self._by_stage["values"].follows_policy
         if self._read_policy() is not self._request.policy or (not unaffected and self._policy.changed()):
@@ -201,7 +201,7 @@ class EngineSelector:
         if self._variant.heads is not None and networks.heads is not self._variant.heads:
             raise UsageError(f"The variant {self._variant.name} was set up with another policy. Make a new model.")
         self.networks = networks
-        runs_other_code = self._has_seen_users_callback or self._variant.has_users_heads
+        runs_other_code = self._was_watched or self._variant.has_users_heads
         defers = request.batch_values and not runs_other_code and can_batch_values(networks)
         self.context = EngineContext(
             networks,
@@ -213,7 +213,7 @@ class EngineSelector:
             request.rollout_bytes,
             request.micro_batch_size,
             chunk_size=min(networks.chunk_size, request.micro_batch_size or networks.chunk_size),
-            has_users_callback=self._has_seen_users_callback,
+            is_watched=self._was_watched,
             defers_values=defers,
             # Later, a shared trunk or an LSTM would run a second time.
             values_with_acting=not defers or bool(networks.lstm_state_shape) or networks.shares_weights,

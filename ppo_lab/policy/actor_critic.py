@@ -200,7 +200,7 @@ class ActorCritic:
     def trial(self) -> Trial:
         """A context in which the networks can run, and their mode be set, without leaving a trace."""
         scope = self.scope(methods=methods_in("between") if self.runs_users_code else ())
-        return Trial(scope, self.device, self.heads.state(), own_draws=True)
+        return Trial(scope, self.device, own_draws=True, all_writes=self.runs_users_code)
 
     def guard(self) -> Guard:
         """Guards the policy's layers, settings, hooks and methods, and the addresses of its tensors.
@@ -372,7 +372,8 @@ def _made_up(space: spaces.Space[Any], n: int, generator: np.random.Generator) -
 def _torchs_settings(device_type: str) -> list[Any]:
     settings: list[Any] = [torch.is_autocast_enabled(device_type), torch.are_deterministic_algorithms_enabled()]
     if device_type == "cuda":  # before torch 2.9, TF32 had another switch
-        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        matmul: Any = torch.backends.cuda.matmul
+        cudnn: Any = torch.backends.cudnn
         is_new = hasattr(cudnn, "conv")
         settings += (
             [matmul.fp32_precision, cudnn.conv.fp32_precision] if is_new else [matmul.allow_tf32, cudnn.allow_tf32]

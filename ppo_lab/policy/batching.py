@@ -45,7 +45,7 @@ def _treats_samples_apart(layer: nn.Module) -> bool:
 
 
 class UnchangedCritic:
-    """An environment that holds the model could still change its critic. Made before a rollout, this finds that."""
+    """Made before a rollout, this finds a change by code that no search has seen, such as another thread's."""
 
     def __init__(self, networks: ActorCritic) -> None:
         self._tensors, self._device = networks.critics_tensors, networks.device

@@ -70,10 +70,6 @@ class Heads:
                     "or a method that does not end in that head."
                 )
 
-    def state(self) -> list[Tensor]:
-        """The tensors in the `state` of the hooks' variants."""
-        return [tensor for owner in self.owners.values() for tensor in owner.state.values()]
-
     def distribution(self, latent: Tensor) -> Distribution:
         if "action_distribution" not in self.owners:
             return self.policy._get_action_dist_from_latent(latent)

@@ -11,7 +11,7 @@ from torch.distributions import Bernoulli, Categorical, Normal
 from ppo_lab.capture.search import GLOBAL_HOOKS, MODULE_HOOKS
 from ppo_lab.errors import UsageError
 from ppo_lab.policy.hybrid import HybridDistribution
-from ppo_lab.users_code import is_library_class, patched_method, patched_on_class
+from ppo_lab.users_code import is_library_class, patched_method
 from ppo_lab.utils.patches import Callees, callees
 
 _POLICIES = (
@@ -38,6 +38,8 @@ _RECURRENT_METHODS = (
     *("forward", "evaluate_actions", "get_distribution", "predict_values"),
     *("extract_features", "_process_sequence", "__call__"),
 )
+# What those distributions hold.
+_INNER = (Bernoulli, Categorical, Normal, maskable_distributions.MaskableCategorical)
 # The methods of policies, layers and distributions that run while acting or training.
 _IN_A_PASS = (
     *(name for name in _RECURRENT_METHODS if name != "__call__"),
@@ -99,18 +101,16 @@ def why_hooked(policy: policies.ActorCriticPolicy) -> str | None:
     for part in (policy.action_dist, *policy.modules()):
         if method := patched_method(part):
             return f"{type(part).__name__}.{method} was replaced"
-    for kind in (Bernoulli, Categorical, Normal):
-        if patched_on_class(kind, ["__init__"]):
-            return f"torch's {kind.__name__}.__init__ was replaced"
     return (name := callees_of(policy).replaced()) and f"{name} was replaced"
 
 
 def callees_of(policy: policies.ActorCriticPolicy) -> Callees:
     """What the libraries' code calls in a pass through this policy. A graph calls none of it again."""
-    kinds = {type(part) for part in (policy.action_dist, *policy.modules())} | {Bernoulli, Categorical, Normal}
+    kinds = {type(part) for part in (policy.action_dist, *policy.modules())} | set(_INNER)
     bases = {base for kind in kinds for base in kind.__mro__ if is_library_class(base) and base is not nn.Module}
     theirs = [base for base in bases if not base.__module__.startswith("ppo_lab.")]
-    return callees(tuple(sorted(theirs, key=repr)), _IN_A_PASS)
+    methods = [(kind, name) for kind in sorted(theirs, key=repr) for name in _IN_A_PASS]
+    return callees((*methods, *((kind, "__init__") for kind in _INNER)))
 
 
 def has_gradient_hook(parameter: Tensor) -> bool:

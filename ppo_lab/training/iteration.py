@@ -64,8 +64,8 @@ def run_iteration(trainer: Trainer, collect: Callable[[], bool], total_timesteps
 class OwnLoop:
     """Our `Loop`, which runs the networks on the engines."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, require_unpatched_rollout: Callable[[], None]) -> None:
+        self._trainer, self._require_unpatched_rollout = trainer, require_unpatched_rollout
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, buffer: RolloutBuffer, n_steps: int) -> bool:
         trainer, model, engines = self._trainer, self._trainer.model, self._trainer.engines
@@ -77,6 +77,8 @@ class OwnLoop:
                     return False
             with _timed(model, "values"):
                 engines.end_rollout()
+                if engines.context.is_watched:
+                    self._require_unpatched_rollout()
                 last_values = complete_values(buffer, engines, collector.last_inputs())
                 loop.close(last_values)
                 if trainer.variant.replaces("prepare_rollout"):
@@ -155,7 +157,7 @@ class OwnLoop:
         trainer, model, engines = self._trainer, self._trainer.model, self._trainer.engines
         assert model._last_obs is not None, "Call learn, which resets the environment."
         check_own_settings(model)
-        is_watched = has_users_callback(callback)
+        is_watched = has_users_callback(callback) or trainer.is_held_by(env)
         if is_watched or model.use_sde:  # as in SB3, the mode is set before their code runs
             model.policy.set_training_mode(False)
         trainer.rollouts += 1

@@ -1,6 +1,7 @@
 """The two loops that can run a model's stages, ours and SB3's, and the choice between them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 from stable_baselines3.common.buffers import RolloutBuffer
@@ -9,7 +10,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from ppo_lab.training.iteration import OwnLoop
 from ppo_lab.training.rollout.buffer import Buffer
-from ppo_lab.training.sb3_loop import Sb3Loop, require_plain_settings, why_sb3_loop
+from ppo_lab.training.sb3_loop import Sb3Loop, require_plain_settings, require_unpatched_rollout, why_sb3_loop
 from ppo_lab.training.trainer import Trainer
 
 
@@ -44,5 +45,5 @@ def select_loop(trainer: Trainer, inherited: Any, bases: tuple[type, ...], buffe
     if (reason := why_sb3_loop(trainer.model, bases)) is not None:
         require_plain_settings(trainer.model, trainer.variant, trainer.translation, reason)
     elif buffer is None or isinstance(buffer, Buffer):
-        return OwnLoop(trainer)
+        return OwnLoop(trainer, partial(require_unpatched_rollout, trainer.model, bases))
     return Sb3Loop(trainer, inherited, reason or "")

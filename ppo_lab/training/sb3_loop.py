@@ -6,7 +6,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
 from sb3_contrib.common.maskable import buffers as maskable_buffers
+from sb3_contrib.common.recurrent import buffers as recurrent_buffers
 from sb3_contrib.ppo_mask.ppo_mask import MaskablePPO
 from sb3_contrib.ppo_recurrent.ppo_recurrent import RecurrentPPO
 from stable_baselines3.common import buffers
@@ -25,8 +27,9 @@ from ppo_lab.training.rollout.buffer_choice import replace_buffer
 from ppo_lab.training.rollout.finite import FiniteCheck
 from ppo_lab.training.rollout.state import Episodes
 from ppo_lab.training.trainer import Trainer
-from ppo_lab.users_code import is_library_class
-from ppo_lab.utils.patches import callees
+from ppo_lab.users_code import is_library_class, patched_method
+from ppo_lab.utils.patches import callees_in
+from ppo_lab.utils.trees import to_numpy, tree_map
 from ppo_lab.variant.combined import CombinedVariant
 
 log = logging.getLogger("ppo_lab")
@@ -36,6 +39,7 @@ _OF_THE_MODEL = ("learn", "collect_rollouts", "train")
 _OF_THE_BUFFER = ("add", "get", "_get_samples", "compute_returns_and_advantage", "swap_and_flatten", "to_torch")
 _BUFFERS = buffers.BaseBuffer, buffers.RolloutBuffer, buffers.DictRolloutBuffer
 _MASKABLE_BUFFERS = maskable_buffers.MaskableRolloutBuffer, maskable_buffers.MaskableDictRolloutBuffer
+_RECURRENT_BUFFERS = recurrent_buffers.RecurrentRolloutBuffer, recurrent_buffers.RecurrentDictRolloutBuffer
 
 
 class Sb3Loop:
@@ -50,9 +54,9 @@ class Sb3Loop:
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, buffer: RolloutBuffer, n_steps: int) -> bool:
         model, divergence = self._trainer.model, self._trainer.divergence
-        is_ours = isinstance(buffer, Buffer) and buffer is model.rollout_buffer
-        if is_ours and vars(buffer).keys().isdisjoint(_OF_THE_BUFFER):
-            buffer = replace_buffer(model, model.rollout_buffer_class)
+        self.announce(None)
+        if buffer is model.rollout_buffer:
+            buffer = self._sb3s_buffer()
         proxy = CallbackProxy(callback, divergence.new_finite_check(model, env), self._trainer.collection.episodes)
         with divergence.guarding_rollout(model):
             if is_maskable(type(model.policy)):
@@ -62,6 +66,8 @@ class Sb3Loop:
 
     def train(self) -> None:
         model = self._trainer.model
+        self.announce(None)
+        self._sb3s_buffer()
         with self._trainer.divergence.guarding_update(model, self._trainer.weights()):
             if is_maskable(type(model.policy)):
                 MaskablePPO.train(model)  # type: ignore[arg-type]
@@ -79,6 +85,17 @@ class Sb3Loop:
 
     def announce(self, say: Callable[[str], None] | None) -> None:
         self._trainer.say_once(say or log.warning, f"{self._reason}, with the eager engine.")
+
+    def _sb3s_buffer(self) -> RolloutBuffer:
+        """Put SB3's buffer in the place of ours, with any finished rollout. One whose own methods are patched stays."""
+        model, ours = self._trainer.model, self._trainer.model.rollout_buffer
+        if isinstance(ours, Buffer) and vars(ours).keys().isdisjoint(_OF_THE_BUFFER):
+            theirs = replace_buffer(model, model.rollout_buffer_class)
+            if ours.full:
+                for name in vars(theirs).keys() & {"observations", *ours.fields}:
+                    setattr(theirs, name, to_numpy(tree_map(torch.as_tensor, getattr(ours, name))))
+                theirs.pos, theirs.full = ours.pos, True
+        return model.rollout_buffer
 
 
 class CallbackProxy:
@@ -106,17 +123,31 @@ class CallbackProxy:
 
 def why_sb3_loop(model: Model, bases: tuple[type, ...]) -> str | None:
     """Why this model needs SB3's own loop, or None if ours does the same. `bases` are its classes after our `PPO`."""
-    buffer, kind = model.rollout_buffer, type(model.policy)
+    buffer = model.rollout_buffer
     if method := replaced_method(buffer):
         return f"A rollout buffer whose {method} was replaced runs on SB3's own loop"
-    if is_maskable(kind) or is_recurrent(kind):  # sb3-contrib's classes have all three methods of their own
-        bases = (MaskablePPO if is_maskable(kind) else RecurrentPPO, *_users(bases))
-    stores = (*_BUFFERS, *_MASKABLE_BUFFERS) if is_maskable(kind) else _BUFFERS
-    if name := callees((*bases, *stores), (*_OF_THE_MODEL, *_OF_THE_BUFFER)).replaced():
+    if name := _replaced(model, bases, (*_OF_THE_MODEL, *_OF_THE_BUFFER)):
         return f"{name} was replaced, so training runs on SB3's own loop"
     if not isinstance(buffer, Buffer):
         return f"The custom rollout_buffer_class {type(buffer).__name__} runs on SB3's own loop"
     return None
+
+
+def require_unpatched_rollout(model: Model, bases: tuple[type, ...]) -> None:
+    """Call this after a rollout on our loop. Raises if SB3's would have run a patch that was made meanwhile."""
+    if name := _replaced(model, bases, ("collect_rollouts", "add")) or patched_method(model.rollout_buffer, ["add"]):
+        raise UsageError(
+            f"{name} was replaced in mid-rollout, too late to run. Do it before learn, or in on_rollout_end."
+        )
+
+
+def _replaced(model: Model, bases: tuple[type, ...], methods: tuple[str, ...]) -> str | None:
+    """A patch on these methods of the model's or the buffer's classes, or on anything that they call."""
+    if is_maskable(type(model.policy)):  # sb3-contrib's classes have all three methods of their own
+        bases = (MaskablePPO, *_users(bases), *_MASKABLE_BUFFERS)
+    elif is_recurrent(type(model.policy)):
+        bases = (RecurrentPPO, *_users(bases), *_RECURRENT_BUFFERS)
+    return callees_in((*bases, *_BUFFERS), methods).replaced()
 
 
 def needs_sb3s_learn(model: Model, bases: tuple[type, ...], records: bool) -> bool:
@@ -126,9 +157,9 @@ def needs_sb3s_learn(model: Model, bases: tuple[type, ...], records: bool) -> bo
     """
     is_masked = is_maskable(type(model.policy))
     kinds = (MaskablePPO, *_users(bases)) if is_masked else bases
-    if is_masked and (name := callees(_users(bases), _OF_THE_MODEL).replaced()):
+    if is_masked and (name := callees_in(_users(bases), _OF_THE_MODEL).replaced()):
         raise UsageError(f"{name} comes after ppo_lab.PPO among the model's classes, and cannot run with action masks.")
-    if (name := callees(kinds, ("learn",)).replaced()) and (records or is_masked):
+    if (name := callees_in(kinds, ("learn",)).replaced()) and (records or is_masked):
         wanted = "run_dir" if records else "action masks"
         raise UsageError(f"{name} was replaced, which cannot serve {wanted}. Override learn in a subclass instead.")
     return bool(name)

@@ -7,6 +7,8 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
+from ppo_lab.capture.guard import Guard
+from ppo_lab.capture.search import Scope
 from ppo_lab.engines.selector import EngineSelector, Request
 from ppo_lab.envs.partial import stepping_for
 from ppo_lab.fields import input_fields
@@ -51,6 +53,7 @@ class Trainer:
         self.collection = CollectionState()
         self.phase_data = PhaseData()
         self.rollouts = self.updates = 0  # since the model was made, loaded or copied
+        self._searched_env: VecEnv | None = None
         self._messages: set[str] = set()
 
     @cached_property
@@ -68,6 +71,13 @@ class Trainer:
         shape = (self.model.n_envs, *fields["lstm_states"].shape) if "lstm_states" in fields else None
         if shape != getattr(self.collection.lstm_states, "shape", None):
             self.collection.lstm_states = None if shape is None else np.zeros(shape, np.float32)
+
+    def is_held_by(self, env: VecEnv) -> bool:
+        """Whether these environments' code can get hold of the policy. Each is searched at its first rollout."""
+        if self._searched_env is not env:
+            policy, reads = self.model.policy, Guard.of_code(Scope([env], ("step", "reset")), self.model.device)
+            self._searched_env, self._is_held = env, reads.reaches([*policy.modules(), *policy.parameters()])
+        return self._is_held
 
     def open_buffer(self, env: VecEnv, buffer: Buffer, n_steps: int, first: Tree) -> StoppingRule:
         """Empty the buffer for a rollout that starts at the observations `first`. Returns the rule for its end."""

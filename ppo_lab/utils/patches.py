@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from inspect import isclass, isfunction, ismodule, unwrap
+from itertools import product
 from operator import call, is_
 from typing import Any, NamedTuple
 
@@ -23,16 +24,18 @@ class _Slot(NamedTuple):
     shown: str
     goes_by_name: bool
     """Whether the function there has this name unless it was replaced. Torch has too many aliases for that."""
+    caller: str | None
+    """The module of torch's that calls it, if any. The search goes no deeper into torch than that module."""
 
 
 class Callees:
-    """The methods of these names in some classes, and all that they call through globals or through a tensor.
+    """Some methods, each given as a class and a name, and all that they call through globals or through a tensor.
 
     They are read from the bytecode of the installed libraries, so no list of ours can miss one.
     """
 
-    def __init__(self, classes: Sequence[type], names: Sequence[str]) -> None:
-        self._classes, self._names, self._searches = classes, names, 0
+    def __init__(self, methods: Sequence[tuple[type, str]]) -> None:
+        self._methods, self._searches = methods, 0
         self._search()
 
     def replaced(self) -> str | None:
@@ -55,10 +58,7 @@ class Callees:
 
     def _slots(self) -> Iterator[_Slot]:
         of_tensors, seen = vars(Tensor), set()
-        tables = [(kind, vars(kind)) for kind in self._classes]
-        pending = [
-            _Slot(table, name, f"{kind.__name__}.{name}", False) for kind, table in tables for name in self._names
-        ]
+        pending = [_Slot(vars(kind), name, f"{kind.__name__}.{name}", False, None) for kind, name in self._methods]
         for slot in pending:
             yield slot
             if not isfunction(function := _value(slot)) or function in seen or is_patch(function):
@@ -66,28 +66,34 @@ class Callees:
             seen.add(function)
             function = unwrap(function)
             is_sb3s = _package(function) in _SB3
-            if not (is_sb3s or slot.table is of_tensors or any(slot.table is table for _, table in tables)):
-                continue  # what torch's own functions call is torch's business
+            if not isfunction(function) or not (is_sb3s or slot.caller in (None, function.__module__)):
+                continue
+            caller = None if is_sb3s else function.__module__
             for chain in dotted_globals(function.__code__):
-                pending += _slots_along(function.__globals__, chain, is_sb3s)
-            if is_sb3s:
-                methods = [name for name in sorted(names_in(function.__code__).attributes) if hasattr(Tensor, name)]
-                pending += [_Slot(of_tensors, name, f"Tensor.{name}", False) for name in methods]
+                pending += _slots_along(function.__globals__, chain, caller)
+            methods = [name for name in sorted(names_in(function.__code__).attributes) if hasattr(Tensor, name)]
+            pending += [_Slot(of_tensors, name, f"Tensor.{name}", False, caller) for name in methods]
 
 
 @lru_cache(maxsize=64)
-def callees(classes: tuple[type, ...], names: tuple[str, ...]) -> Callees:
-    return Callees(classes, names)
+def callees(methods: tuple[tuple[type, str], ...]) -> Callees:
+    return Callees(methods)
 
 
-def _slots_along(table: Mapping[str, Any], chain: Sequence[str], by_name: bool) -> Iterator[_Slot]:
+@lru_cache(maxsize=64)
+def callees_in(classes: tuple[type, ...], names: tuple[str, ...]) -> Callees:
+    """For the methods of these names in each of the classes."""
+    return Callees(list(product(classes, names)))
+
+
+def _slots_along(table: Mapping[str, Any], chain: Sequence[str], caller: str | None) -> Iterator[_Slot]:
     """NumPy's random numbers are left out, since we draw them through the same functions."""
     for depth, name in enumerate(chain):
         value = table.get(name)
         if value is sys.modules["numpy.random"]:
             return
         if callable(value):
-            yield _Slot(table, name, ".".join(chain[: depth + 1]), by_name)
+            yield _Slot(table, name, ".".join(chain[: depth + 1]), caller is None, caller)
         if not ismodule(value):
             return
         table = vars(value)

@@ -90,12 +90,17 @@ class OwnedTensors:
                     slot = slots[key] = copies[key].requires_grad_(trained)
                 part.state[key] = slot
 
-    def trial(self, networks: ActorCritic) -> Trial:
-        """A context in which the networks and the variants' hooks can run without leaving a trace."""
+    def trial(self, networks: ActorCritic, is_traced: bool = False) -> Trial:
+        """A context in which the networks and the variants' hooks can run without leaving a trace.
+
+        Code that `is_traced` undoes its own writes to tensors.
+        """
         weights = [*networks.policy.parameters(), *self.parameters()] if self._has_hooks else []
         methods = methods_in("loss", "between") if self._has_hooks or networks.runs_users_code else ()
         scope = networks.scope(*self._parts, *self.modules(), methods=methods)
-        return Trial(scope, networks.device, [*self.tensors().values(), *weights])
+        return Trial(
+            scope, networks.device, [*self.tensors().values(), *weights], all_writes=bool(methods) and not is_traced
+        )
 
     def note_members_of(self, policy: ActorCriticPolicy) -> None:
         """Whatever is in the policy is trained and saved with the policy, even if a variant holds it too."""

@@ -5,6 +5,7 @@ from functools import partial
 import gymnasium as gym
 import pytest
 import stable_baselines3 as sb3
+import torch
 from stable_baselines3.common.callbacks import CheckpointCallback, StopTrainingOnMaxEpisodes
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from torch import nn
@@ -139,21 +140,29 @@ def test_a_callback_may_change_the_critic_in_mid_rollout(change, engine):
     assert gap(*against_sb3({"engine": engine}, callback=callback)) < 1e-5
 
 
-@pytest.mark.parametrize("change", [swap_a_layer, edit_one_weight])
-def test_an_environment_that_changes_the_critic_is_refused(change):
+@pytest.mark.parametrize("change", [swap_a_layer, edit_one_weight, lambda policy: policy.action_dist.entropy()])
+def test_an_environment_that_holds_the_model_may_use_it_at_any_step(change):
     class Meddling(gym.Wrapper):
         def step(self, action):
             if WORLD["model"].num_timesteps == 10:
                 change(WORLD["model"].policy)
             return super().step(action)
 
-    def trained(kind, **settings):
-        WORLD["model"] = kind("MlpPolicy", vec(lambda: Meddling(Noise())), device="cpu", **SMALL, **settings)
+    def trained(kind):
+        WORLD["model"] = kind("MlpPolicy", vec(lambda: Meddling(Noise())), device="cpu", **SMALL)
         return WORLD["model"].learn(32)
 
+    assert gap(trained(ppo_lab.PPO), trained(sb3.PPO)) < 1e-5
+
+
+@pytest.mark.parametrize("change", [swap_a_layer, edit_one_weight])
+def test_a_change_to_the_critic_that_no_search_could_foresee_is_refused(change):
+    class Meddling(ppo_lab.PPO):
+        def _update_info_buffer(self, infos, dones=None):
+            change(self.policy)
+
     with pytest.raises(ppo_lab.UsageError, match="not a callback has changed the policy during a rollout"):
-        trained(ppo_lab.PPO)
-    assert gap(trained(ppo_lab.PPO, batch_values=False, engine="eager"), trained(sb3.PPO)) == 0
+        build(Meddling).learn(32)
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -161,3 +170,13 @@ def test_an_environment_that_changes_the_critic_is_refused(change):
 @pytest.mark.parametrize("edit", [lambda x: x.div_(2), lambda x: x.data.neg_().add(0)], ids=["in place", "data"])
 def test_an_extractor_may_edit_its_input(edit, ours, shared):
     assert gap(*against_sb3(ours, policy_kwargs=with_function(edit, shared))) < 1e-5
+
+
+@pytest.mark.parametrize("ours", [{}, {"variant": "ppo_layer_norm"}], ids=str)
+def test_a_statistic_in_a_plain_tensor_moves_only_when_sb3_would_move_it(ours):
+    def counted(engine):
+        calls = torch.zeros(())
+        build(policy_kwargs=with_function(lambda x: x + 0 * calls.add_(1)), engine=engine, **ours).learn(64)
+        return calls.item()
+
+    assert counted("auto") == counted("eager") > 0

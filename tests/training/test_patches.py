@@ -1,6 +1,7 @@
 """Whatever SB3's loop or its policies call may be replaced, and then runs as it does in SB3."""
 
 import functools
+import sys
 import warnings
 from unittest import mock
 
@@ -8,6 +9,8 @@ import pytest
 import sb3_contrib
 import stable_baselines3 as sb3
 import torch
+from sb3_contrib.common.maskable.distributions import MaskableCategorical
+from sb3_contrib.common.recurrent.buffers import RecurrentRolloutBuffer
 from stable_baselines3.common import buffers, callbacks, distributions, on_policy_algorithm, policies
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import DummyVecEnv
@@ -24,7 +27,9 @@ PLACES = [
     *[(torch, name) for name in ("min", "clamp", "multinomial", "tanh")],
     *[(functional, name) for name in ("mse_loss", "linear")],
     (torch.nn.utils, "clip_grad_norm_"),
-    (torch.Tensor, "backward"),
+    *[(torch.Tensor, name) for name in ("backward", "addcdiv_", "logsumexp")],
+    (sys.modules["torch.optim.adam"], "_single_tensor_adam"),
+    (torch.nn.utils.clip_grad, "_get_total_norm"),
     (torch.autograd, "backward"),
     (on_policy_algorithm, "obs_as_tensor"),
     (policies, "preprocess_obs"),
@@ -92,6 +97,29 @@ def test_a_callback_may_patch_in_mid_run(owner, name, when, monkeypatch):
         monkeypatch.setattr(owner, name, original)
         models.append(build(kind).learn(96, Hooks(**{when: patch})))
     assert gap(*models) < 1e-5
+
+
+def test_a_patch_of_the_buffer_in_mid_rollout_runs_in_that_update_or_is_refused(monkeypatch, caplog):
+    def patching(name):
+        patch = passing_on(getattr(buffers.RolloutBuffer, name))
+        return patch, Hooks(lambda _: monkeypatch.setattr(buffers.RolloutBuffer, name, patch))
+
+    unpatched, (patch, callback) = build().learn(32), patching("get")
+    assert gap(build().learn(32, callback), unpatched) < 1e-5
+    assert len(patch.calls) == 2
+    assert "get was replaced runs on SB3's own loop" in caplog.text
+    monkeypatch.undo()
+    with pytest.raises(ppo_lab.UsageError, match="add was replaced in mid-rollout"):
+        build().learn(32, patching("add")[1])
+
+
+def test_patches_on_sb3_contribs_classes_run_or_are_refused(monkeypatch):
+    monkeypatch.setattr(MaskableCategorical, "entropy", lambda self: self.probs[:, 0])
+    kinds = ppo_lab.MaskablePPO, sb3_contrib.MaskablePPO
+    assert gap(*(kind("MlpPolicy", vec(Masked), device="cpu", **SMALL).learn(64) for kind in kinds)) < 1e-6
+    monkeypatch.setattr(RecurrentRolloutBuffer, "get", passing_on(RecurrentRolloutBuffer.get))
+    with pytest.raises(ppo_lab.UsageError, match=r"RecurrentRolloutBuffer\.get was replaced.* cannot serve an LSTM"):
+        build(policy="MlpLstmPolicy")
 
 
 def test_a_mixin_after_our_class_runs():

@@ -72,7 +72,7 @@ class CapturedEngine(Engine):
             raise UnsupportedError("a parameter of the variant has a gradient hook")
         if stage == "update" and networks.lstm_state_shape and context.micro_batch_size:
             raise UnsupportedError("micro-batches of whole sequences differ in size")
-        with on_made_up_data(), context.variant.owned.trial(networks):
+        with on_made_up_data(), context.variant.owned.trial(networks, is_traced=True):
             networks.policy.set_training_mode(stage == "update")
             example = networks.example_inputs(context.n_envs)
             if stage == "update":
@@ -87,7 +87,7 @@ class CapturedEngine(Engine):
     def check_rollout_step(self, device_step: DeviceStep) -> None:
         cache = self._cache
         if not any(isinstance(item, CapturedRolloutStep) for item in cache.items.values()):
-            with self.context.variant.owned.trial(self.networks):
+            with self.context.variant.owned.trial(self.networks, is_traced=True):
                 self.networks.policy.set_training_mode(False)
                 cache.audit(CapturedRolloutStep(cache, device_step, self.context).capturable)
 

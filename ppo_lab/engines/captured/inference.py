@@ -51,7 +51,7 @@ class CapturedActing(CapturedFunction):
 
     def __init__(self, cache: GraphCache, like: Tree, context: EngineContext) -> None:
         self._with_values = with_values = context.values_with_acting
-        self._latest = LatestDistribution(cache.networks.policy, context.has_users_callback)
+        self._latest = LatestDistribution(cache.networks.policy, context.is_watched)
         self._staged = tree_map(lambda leaf: _staged_like(cache.backend, torch.as_tensor(leaf)), like)
         self._inputs = tree_map(Tensor.numpy, self._staged)
         self.dtype = like.dtype if isinstance(like, np.ndarray) else None
@@ -121,7 +121,7 @@ class CapturedRolloutStep(CapturedFunction):
         )
         super().__init__(cache, "act", capturable)
         self._device_step, self._with_values = device_step, context.values_with_acting
-        self._latest = LatestDistribution(cache.networks.policy, context.has_users_callback)
+        self._latest = LatestDistribution(cache.networks.policy, context.is_watched)
 
     def __call__(self) -> None:
         replayed = self._replay()

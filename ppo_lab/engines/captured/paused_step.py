@@ -69,7 +69,7 @@ class PausedUpdateStep(CapturedUpdateStep):
             raise UnsupportedError("a loss that cannot be captured reads policy.action_dist")
         super().start(inputs)
         frozen = *networks.modules, networks.policy.action_dist, *inputs.phase.parameters, *inputs.optimizers
-        self._watch(networks=reads.may_reach(frozen))
+        self._watch(networks=bool(reads.incomparable) or reads.reaches(frozen))
 
     def gradient(self, indices: Any) -> Any:
         """The first minibatch runs in plain torch. If the loss meddles there, so does the rest of this update."""

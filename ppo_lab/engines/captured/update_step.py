@@ -68,7 +68,7 @@ class CapturedUpdateStep:
         self._gradients: dict[int, GradientGraph] = {}
         self._applies: dict[object, CapturedApply] = {}
         self._settings = Guard.of_value(self._read_settings)
-        self._latest = LatestDistribution(cache.networks.policy, context.has_users_callback)
+        self._latest = LatestDistribution(cache.networks.policy, context.is_watched)
         self._custom = context.variant.custom_terms_of(inputs.phase)
         if self._custom:
             _ = cache.networks.old_weights  # made outside of any capture

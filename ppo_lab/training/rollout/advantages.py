@@ -40,7 +40,7 @@ def estimate_advantages(buffer: Buffer, engines: EngineSelector) -> None:
     variant, networks, details = engines.context.variant, engines.networks, buffer.details
     if replaced_method(buffer):  # by a callback, during this rollout
         assert details.last_values is not None
-        return buffer.compute_returns_and_advantage(details.last_values, details.last_dones)
+        return buffer.compute_returns_and_advantage(last_values=details.last_values, dones=details.last_dones)
     if variant.replaces("advantages") or variant.replaces("adjust_advantages"):
         details.estimate_advantages = partial(estimate_advantages, buffer, engines)
     if variant.replaces("advantages"):

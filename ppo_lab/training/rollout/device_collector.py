@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
@@ -55,6 +56,7 @@ class DeviceCollector:
         # At a reset, VecNormalize turns one infinity into NaN for every replica. This checks its raw input too.
         check.step(model._last_obs, None, model.num_timesteps)
         self._device_step.start(model._last_obs, model._last_episode_starts, state.lstm_states)
+        self._at_start = deepcopy(self._models_copies()) if engines.context.is_watched else None
 
     def step(self, active: np.ndarray | None) -> int:
         if active is not None and (mask := self._device_step.active) is not None:
@@ -101,7 +103,7 @@ class DeviceCollector:
         return {"n_steps": step} | {name: Lazy(partial(hand_out, name)) for name in computed}
 
     def commit(self) -> None:
-        if self._given_to_callback and self._engines.context.has_users_callback:
+        if self._given_to_callback and self._engines.context.is_watched:
             self._store_edits(self._given_to_callback)
         self._given_to_callback = {}
         self._buffer.commit_step(as_number(self._model.gamma))
@@ -115,10 +117,16 @@ class DeviceCollector:
     def finish(self) -> None:
         """Bring the model and the wrappers up to date, check the rollout, and report the episodes that ended."""
         model, device_step = self._model, self._device_step
+        was_edited = self._at_start is not None and not same_trees(self._at_start, self._models_copies())
         device_step.env.save()
         model._last_obs, model._last_episode_starts = to_numpy(device_step.observations), self.dones()
         if device_step.lstm_states is not None:
             self._state.lstm_states = to_numpy(device_step.lstm_states)
+        if was_edited:
+            raise UsageError(
+                "A tensor environment reads _last_obs and _last_episode_starts only when a rollout starts. In "
+                'mid-rollout, edit locals["new_obs"] or locals["dones"].'
+            )
         if "action_masks" in self._buffer.input_fields:
             self._require_a_choice()
         self._require_finite()
@@ -132,6 +140,9 @@ class DeviceCollector:
             model.ep_info_buffer.append({"r": total, "l": length})
             if self._state.episodes is not None:
                 self._state.episodes.write(self._timesteps[step + 1], env, total, length)
+
+    def _models_copies(self) -> dict[str, Any]:
+        return {"observations": self._model._last_obs, "episode_starts": self._model._last_episode_starts}
 
     def _store_edits(self, given: dict[str, Any]) -> None:
         """Store those of the callback's locals that SB3's loop reads after the callback."""

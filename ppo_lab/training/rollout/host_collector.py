@@ -19,7 +19,7 @@ from ppo_lab.training.rollout.callbacks import Lazy
 from ppo_lab.training.rollout.finite import FiniteCheck, bad_number, first_bad, looks_finite, require_finite
 from ppo_lab.training.rollout.host_inputs import HostInputs
 from ppo_lab.training.rollout.state import CollectionState
-from ppo_lab.utils.trees import Tree, to_numpy, tree_map
+from ppo_lab.utils.trees import Tree, leaves, to_numpy, tree_map
 
 
 class HostCollector:
@@ -48,6 +48,7 @@ class HostCollector:
             self._to_env = partial(_within_bounds, model)
         self._given_to_callback: dict[str, Tensor] = {}
         self._observation_copy: Tree = None
+        self._before_callback: Tree = None
         self._lazy_locals = {
             "obs_tensor": Lazy(self._observation_tensor),
             "values": Lazy(lambda: self._editable_tensor("values", self._outputs["values"][:, None])),
@@ -80,6 +81,8 @@ class HostCollector:
 
     def locals(self) -> dict[str, Any]:
         new_obs, rewards, dones, infos = self._outcome
+        if self._engines.context.is_watched:
+            self._before_callback = tree_map(np.array, self._acted_on)
         return {
             "n_steps": self._step,
             "actions": self._actions,
@@ -105,7 +108,9 @@ class HostCollector:
         if self._observation_copy is not None:  # the callback may have edited it
             buffer.store_observations(to_numpy(self._observation_copy), None)
             self._observation_copy = None
-        if model._last_obs is not self._acted_on:  # the callback has replaced them, and SB3 would store the new ones
+        before, self._before_callback = self._before_callback, None
+        was_edited = before is not None and not all(map(_same_bytes, leaves(before), leaves(self._acted_on)))
+        if was_edited or model._last_obs is not self._acted_on:  # by the callback, and SB3 would store the new ones
             buffer.store_observations(self._translation.to_policy(model._last_obs), None)
         # The policy's fields are in `fields` already. Those that come from the environments join them here.
         fields["actions"] = self._actions.reshape(buffer.n_envs, -1)
@@ -165,6 +170,10 @@ class HostCollector:
         """A tensor for the callback, as SB3 has it. `commit` stores it, in case the callback has edited it."""
         tensor = self._given_to_callback[name] = torch.tensor(array, device=self._engines.networks.device)
         return tensor
+
+
+def _same_bytes(one: np.ndarray, other: Any) -> bool:
+    return one.tobytes() == np.asarray(other).tobytes()
 
 
 def _within_bounds(model: Model, actions: np.ndarray) -> np.ndarray:

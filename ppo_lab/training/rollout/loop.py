@@ -13,7 +13,7 @@ from ppo_lab.engines.selector import EngineSelector
 from ppo_lab.settings.rules import max_steps
 from ppo_lab.training.model import Model
 from ppo_lab.training.rollout.buffer import Buffer
-from ppo_lab.training.rollout.callbacks import Locals, has_users_callback, is_idle
+from ppo_lab.training.rollout.callbacks import Locals, is_idle
 from ppo_lab.training.rollout.values import bootstrap
 from ppo_lab.utils.trees import Tree
 
@@ -92,7 +92,6 @@ class RolloutLoop:
         self._model, self._callback, self._buffer = model, callback, buffer
         self._engines, self._rule, self._collector = engines, rule, collector
         self._has_callback = not is_idle(callback)
-        self._has_users_callback = has_users_callback(callback)
         self._locals = callback.locals if isinstance(callback.locals, Locals) else Locals()
         self._locals.update(
             {"self": model}, env=env, callback=callback, rollout_buffer=buffer, n_rollout_steps=rule.n_steps
@@ -112,6 +111,8 @@ class RolloutLoop:
                 model.num_timesteps += collector.step(self._rule.active)
                 if self._has_callback and not self._call_back():
                     return False
+                if context.is_watched:
+                    self._engines.follow_changes()
                 collector.commit()
                 if len(buffer.truncations) >= most_waiting:
                     bootstrap(buffer, self._engines)
@@ -147,7 +148,4 @@ class RolloutLoop:
     def _call_back(self) -> bool:
         self._locals.update(self._collector.locals())
         self._callback.update_locals(self._locals)
-        go_on = self._callback.on_step()
-        if self._has_users_callback:
-            self._engines.after_callback()
-        return bool(go_on)
+        return bool(self._callback.on_step())
