@@ -4,6 +4,7 @@ Our logarithms, sums and decompositions may round the other way. That is harmles
 rounded or compared. Behind a matrix product nothing can be done about it, and an exact tie is no longer likely.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -45,7 +46,7 @@ def jumps(op: Any, kwargs: dict[str, Any], inputs: list[Tensor], results: list[T
 
 def may_round_otherwise(steps: Sequence[Step], results: list[Tensor], was_decomposed: bool) -> bool:
     """A sum over a whole minibatch stays ours. It normalises the advantages, where a call would be slow."""
-    kernels = {step.kernel.partition(".")[0] for step in steps if isinstance(step, Instruction)}
+    kernels = {re.split(r"\.|_of_each", step.kernel)[0] for step in steps if isinstance(step, Instruction)}
     if "sum" in kernels and not any(each.ndim for each in results):
         return False
     return was_decomposed or not kernels.isdisjoint(_INEXACT_KERNELS)
