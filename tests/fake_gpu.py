@@ -138,6 +138,7 @@ def fake_gpu(monkeypatch):
     answers |= dict.fromkeys(("manual_seed", "manual_seed_all", "set_rng_state", "synchronize", "empty_cache"))
     for name, answer in (answers | {"get_device_name": "a fake"}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)  # or a CUDA build would start
     monkeypatch.setattr(Tensor, "device", property(side), raising=False)
     monkeypatch.setattr(Tensor, "is_cuda", property(lambda tensor: side(tensor) == GPU), raising=False)
     monkeypatch.setattr(Tensor, "is_cpu", property(lambda tensor: side(tensor) == HOST), raising=False)

@@ -44,7 +44,7 @@ def count(fn: Callable[[], Any]) -> Counter[str]:
 
 def stages(kind: Any, env: str, n_steps: int, **settings: Any) -> tuple[Counter[str], Counter[str]]:
     model = kind("MlpPolicy", env, n_steps=n_steps, batch_size=BATCH, n_epochs=1, seed=0, device="cpu", **settings)
-    model.learn(n_steps)
+    model.learn(2 * n_steps)  # the next rollout and update have no running check
     callback = model._init_callback(None)
     return count(lambda: model.collect_rollouts(model.env, callback, model.rollout_buffer, n_steps)), count(model.train)
 

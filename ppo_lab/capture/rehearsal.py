@@ -48,7 +48,7 @@ class Rehearsal(Backend):
             for result in traced.results.values():
                 if result.is_floating_point():
                     result.fill_(math.nan)
-        return Recording(lambda: replay(ops), outputs, can_fail=True)
+        return Recording(lambda: replay(ops), outputs)
 
 
 def replay(ops: list[TracedOp]) -> None:

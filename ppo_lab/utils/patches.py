@@ -14,6 +14,8 @@ from ppo_lab.users_code import LIBRARIES, is_patch
 from ppo_lab.utils.bytecode import dotted_globals, names_in
 
 _SB3 = ("stable_baselines3", "sb3_contrib")
+# These only move a tensor's numbers, and we call them too. Profilers patch them, to count the waits for a GPU.
+_TRANSFERS = {"cpu", "item", "numpy", "tolist", "to"}
 
 
 class _Slot(NamedTuple):
@@ -71,7 +73,9 @@ class Callees:
             caller = None if is_sb3s else function.__module__
             for chain in dotted_globals(function.__code__):
                 pending += _slots_along(function.__globals__, chain, caller)
-            methods = [name for name in sorted(names_in(function.__code__).attributes) if hasattr(Tensor, name)]
+            methods = [
+                name for name in sorted(names_in(function.__code__).attributes - _TRANSFERS) if hasattr(Tensor, name)
+            ]
             pending += [_Slot(of_tensors, name, f"Tensor.{name}", False, caller) for name in methods]
 
 

@@ -219,7 +219,7 @@ LAYERS = {
 def test_a_layer_and_its_gradient_need_no_call_of_torch(name):
     def run(x):
         leaf = x.detach().requires_grad_()
-        y = LAYERS[name](leaf)
+        y = LAYERS[name](leaf @ torch.eye(8))  # on the inputs themselves, a norm that is compared would be torch's
         return y.detach(), torch.autograd.grad(y.sin().sum(), leaf)
 
     assert not torch_calls(assert_as_torch(run, values([6, 8], torch.float32, 0, special=False), atol=2e-5))

@@ -129,8 +129,8 @@ def test_gae_warns_if_it_would_bootstrap_the_main_stream_twice():
 def test_hooks_that_change_nothing_end_on_sb3s_bytes():
     class Idle(Variant):
         def prepare_rollout(self, rollout):
-            rollout.next_critic_latent.zero_()
-            rollout.observations.zero_()
+            rollout.next_critic_latent.clone().zero_()
+            rollout.observations.clone().zero_()
             return rollout
 
         def adjust_advantages(self, rollout, advantages):

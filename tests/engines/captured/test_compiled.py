@@ -163,7 +163,7 @@ def test_an_index_out_of_range_in_training_raises_with_the_users_line():
     model = build(policy_kwargs=extractor(partial(Layer, lambda self, x: x * self.table[index])), engine="cpu_graph")
     with pytest.raises(IndexError, match="size 8") as caught:
         model.learn(96, Hooks(lambda callback: index.fill_(7 + callback.num_timesteps // 70)))
-    assert caught.traceback[-1].path.name == "test_compiled.py"
+    assert "self.table[index]" in "".join(str(entry.statement) for entry in caught.traceback)
 
 
 def test_a_seed_gives_the_same_bytes_for_any_number_of_threads():

@@ -92,7 +92,9 @@ def test_every_built_in_is_captured_once(name, engine, captures):
 
 def test_a_step_is_one_launch_and_no_wait():
     def counted(n_steps):
-        model = walking("rehearsal", normalize=True, n_steps=n_steps).learn(1)
+        model = walking("rehearsal", normalize=True, n_steps=n_steps)
+        for _ in range(3):  # the fourth rollout has no running check
+            model.learn(1)
         return count(
             lambda: model.collect_rollouts(model.env, model._init_callback(None), model.rollout_buffer, n_steps)
         )

@@ -21,6 +21,7 @@ def test_they_are_what_sb3s_own_update_gives(engine, monkeypatch):
     settings, norms, clip = {"case": "box", "max_grad_norm": 1.2, "n_epochs": 4}, [], nn.utils.clip_grad_norm_
     monkeypatch.setattr(nn.utils, "clip_grad_norm_", lambda *args: norms.append(clip(*args).item()))
     theirs = build(sb3.PPO, device=device_of(engine), **settings).learn(64)
+    monkeypatch.setattr(nn.utils, "clip_grad_norm_", clip)
     found, last = logged(build(engine=engine, **settings).learn(64)), np.array(norms[-8:])
     assert found["grad_norm"] == pytest.approx(last.mean(), rel=1e-3)
     assert 0 < found["grad_clip_fraction"] == (last > 1.2).mean() < 1
