@@ -98,7 +98,7 @@ def test_a_run_is_recorded_resumed_and_loaded_on_the_host(gpu, tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_old_distribution_leaves_an_lstms_weights_where_they_are(device):
+def test_the_old_distribution_leaves_the_weights_of_recurrent_layers_in_place(device):
     """On a GPU, an LSTM moves its weights to new memory whenever it makes a new list of them."""
     model = build(variant="ppo_kl_penalty", engine="eager", device=device, **LSTM).learn(32)
     lstm = model.policy.lstm_actor
@@ -128,7 +128,7 @@ class Subclass(ActorCriticPolicy):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_no_backward_pass_runs_in_evaluation_mode(device):
+def test_no_backward_pass_goes_through_recurrent_layers_in_evaluation_mode(device):
     own = {"features_extractor_class": StrictGru, "share_features_extractor": False}
     model = build(policy=Subclass, policy_kwargs=own, variant="ppo_split_optim", engine="eager", device=device)
     of_critic = {each for name, each in model.policy.named_parameters() if "value_net" in name or "vf_" in name}

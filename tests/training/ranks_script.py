@@ -18,7 +18,7 @@ import ppo_lab
 from ppo_lab.distributed import ranks
 from ppo_lab.utils.trees import tree_map
 from tests.helpers import SMALL, Hooks, build, weights
-from tests.layers import extractor
+from tests.layers import Gated, extractor
 from tests.toys import Noise
 
 group = ranks()
@@ -67,7 +67,22 @@ def match_one_process(engine):
         assert torch.allclose(start - now.cpu(), start.grad, atol=1e-5)
 
 
+def leave_a_wrong_graph_together():
+    """Only the second rank's graph goes wrong, in the second update."""
+
+    def open_the_gate(hooks):
+        hooks.model.policy.features_extractor.net[1].gate.fill_(group.rank * (hooks.num_timesteps > 0))
+
+    own = extractor(lambda: Gated(only_in_training=True))
+    ours, eager = (
+        build(engine=name, policy_kwargs=own).learn(192, Hooks(start=open_the_gate)) for name in ("auto", "eager")
+    )
+    assert ours.engines["update"] == "eager"
+    assert torch.allclose(weights(ours), weights(eager), atol=1e-5)
+
+
 if sys.argv[1] == "agree":
+    leave_a_wrong_graph_together()
     for engine in sys.argv[2:]:
         match_one_process(engine)
         for variant in ("ppo", "spo+ppo_split_optim", "ppo_adaptive_lr", "ppo_kl_penalty", "ppo_dual_clip"):

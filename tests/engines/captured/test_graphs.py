@@ -348,7 +348,7 @@ def test_recurrent_layers(kind, engine):
 
 @pytest.mark.gpu
 def test_training_goes_on_eagerly_after_a_failed_self_check(monkeypatch):
-    monkeypatch.setattr("ppo_lab.capture.graph._close", lambda *_: False)
+    monkeypatch.setattr("ppo_lab.capture.comparison.Comparison._agree", lambda *_: False)
     ours, eager = (build(case="image", engine=engine, device="cuda").learn(96) for engine in ("auto", "eager"))
     assert set(ours.engines.values()) == {"eager"}
     assert gap(ours, eager) < 1e-3

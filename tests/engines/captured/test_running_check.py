@@ -18,7 +18,7 @@ from ppo_lab.capture.graph import Graph
 from ppo_lab.capture.schedule import CheckSchedule
 from ppo_lab.capture.search import Scope
 from tests.helpers import GRAPHS, SMALL, Hooks, against_eager, against_sb3, build, gap, part_of, weights
-from tests.layers import Layer, extractor
+from tests.layers import Gated, Layer, extractor, read_unseen
 from tests.toys import Noise
 
 ALL_EAGER = dict.fromkeys(("act", "values", "update"), "eager")
@@ -35,23 +35,6 @@ def device(request):
 
 def auto_and_eager(device, steps=96, callback=lambda: None, **settings):
     return [build(engine=engine, device=device, **settings).learn(steps, callback()) for engine in ("auto", "eager")]
-
-
-def read_unseen(tensor):
-    """Reads a tensor so that no tracer can know, as torch's C++ code does in places."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return tensor.item()
-
-
-class Gated(nn.Module):
-    """A graph freezes its gate, which starts at zero. It is on the host, so that a GPU's graph can be captured."""
-
-    def __init__(self, only_in_training=False):
-        super().__init__()
-        self.gate, self.only_in_training = torch.zeros(1), only_in_training
-
-    def forward(self, x):
-        return x if self.only_in_training and not self.training else x * (1 + read_unseen(self.gate))
 
 
 def opening_the_gate(step):
