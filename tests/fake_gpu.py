@@ -80,7 +80,9 @@ class Calls(TorchFunctionMode):
 
     def __torch_function__(self, fn, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
-        if fn is torch.device:
+        if fn is torch.device or (
+            isinstance(fn, torch._ops.OpOverload) and "device" in kwargs
+        ):  # it names the real one
             return fn(*args, **kwargs)
         if fn in (Tensor.numpy, Tensor.__array__) and side(args[0]) == GPU and not kwargs.get("force"):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
