@@ -32,6 +32,7 @@ def test_only_a_small_mlp_with_small_minibatches_prefers_the_cpu():
 def test_a_small_mlp_stays_on_the_cpu_and_says_so(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)  # or a CUDA build would start
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     model = ppo_lab.PPO("MlpPolicy", "CartPole-v1", n_steps=64, verbose=1).learn(64)
     assert model.device.type == "cpu"
     assert "faster here than on the GPU" in capsys.readouterr().out

@@ -80,7 +80,7 @@ def test_two_ranks_learn_cartpole_and_resume(here, capsys):
 
 def test_when_a_rank_dies_the_other_exits():
     done = run("-c", APART, "-m", "tests.training.ranks_script", "die")
-    assert done.stdout.strip() == "[1, -9]"
+    assert done.stdout.splitlines()[-1] == "[1, -9]"
     assert "Rank 0 has lost another rank" in done.stderr
 
 
