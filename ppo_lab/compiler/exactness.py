@@ -44,11 +44,13 @@ def jumps(op: Any, kwargs: dict[str, Any], inputs: list[Tensor], results: list[T
     return from_floats and (name in _JUMPING or truncates or kwargs.get("rounding_mode") is not None)
 
 
-def may_round_otherwise(steps: Sequence[Step], results: list[Tensor], was_decomposed: bool) -> bool:
-    """A sum over a whole minibatch stays ours. It normalises the advantages, where a call would be slow."""
-    kernels = {re.split(r"\.|_of_each", step.kernel)[0] for step in steps if isinstance(step, Instruction)}
-    if "sum" in kernels and not any(each.ndim for each in results):
+def may_round_otherwise(
+    steps: Sequence[Step], inputs: list[Tensor], results: list[Tensor], was_decomposed: bool
+) -> bool:
+    """A sum over a whole tensor stays ours. Advantages and gradients are scaled by one, where a call would be slow."""
+    if any(each.ndim for each in inputs) and not any(each.ndim for each in results):
         return False
+    kernels = {re.split(r"\.|_of_each", step.kernel)[0] for step in steps if isinstance(step, Instruction)}
     return was_decomposed or not kernels.isdisjoint(_INEXACT_KERNELS)
 
 

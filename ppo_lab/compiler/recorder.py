@@ -46,7 +46,7 @@ class Recorder(TorchDispatchMode):
             targets, fresh = written_by(op, args, kwargs), new_tensors(output, inputs)
             results = [*targets, *fresh.values()]
             exact = None
-            if exactness.may_round_otherwise(steps, results, self._was_decomposed):
+            if exactness.may_round_otherwise(steps, inputs, results, self._was_decomposed):
                 exact = self._torch_call(TorchCall(op, args, kwargs, [], []), inputs, targets, fresh)
             reads, writes = (set(map(self.code.buffer_of, each)) for each in (inputs, results))
             jumps = exactness.jumps(op, kwargs, inputs, results)

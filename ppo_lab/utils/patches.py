@@ -47,20 +47,26 @@ class Callees:
 
     def changes(self) -> int:
         """How often any of them has been found changed."""
-        if not all(map(is_, map(call, self._getters, self._keys), self._values)):
+        same_sizes = list(map(len, self._classes)) == self._sizes
+        if not (same_sizes and all(map(is_, map(call, self._getters, self._keys), self._values))):
             self._search()
         return self._searches
 
     def _search(self) -> None:
         slots = {(id(slot.table), slot.name): slot for slot in self._slots()}.values()
-        self._getters, self._keys = [slot.table.get for slot in slots], [slot.name for slot in slots]
+        filled = [slot for slot in slots if slot.name in slot.table]
+        self._getters, self._keys = [slot.table.get for slot in filled], [slot.name for slot in filled]
+        # Most methods are inherited. A patch would add one to the class, so its size stands for all of those.
+        self._classes = list({id(slot.table): slot.table for slot in slots if slot.name not in slot.table}.values())
+        self._sizes = list(map(len, self._classes))
         self._values = list(map(call, self._getters, self._keys))
         self._replaced = next((slot.shown for slot in slots if not _is_original(slot)), None)
         self._searches += 1
 
     def _slots(self) -> Iterator[_Slot]:
         of_tensors, seen = vars(Tensor), set()
-        pending = [_Slot(vars(kind), name, f"{kind.__name__}.{name}", False, None) for kind, name in self._methods]
+        tables = {kind: vars(kind) for kind, _ in self._methods}
+        pending = [_Slot(tables[kind], name, f"{kind.__name__}.{name}", False, None) for kind, name in self._methods]
         for slot in pending:
             yield slot
             if not isfunction(function := _value(slot)) or function in seen or is_patch(function):

@@ -375,3 +375,9 @@ def test_a_setting_that_changes_in_every_update_stops_being_captured(name, captu
 def test_a_clip_range_that_has_reached_zero_does_not_cost_the_engine(seed):
     model = build(case="box", seed=seed, clip_range=lambda left: left, clip_range_vf=lambda left: left).learn(32)
     assert (model.engines, model.logger.name_to_value["train/clip_range"]) == (stages("cpu_graph"), 0)
+
+
+@pytest.mark.parametrize("variant", ["ppo", "ppo_dual_clip"])
+def test_ppos_own_comparisons_leave_no_work_to_torch(variant):
+    graphs = build(variant=variant).learn(32)._lab_parts.trainer.engines._by_stage["update"]._cache.graphs
+    assert [call for graph in graphs for call in torch_calls(graph.recording.replay.__self__)] == ["exponential_"]
