@@ -37,7 +37,7 @@ class Callees:
     """
 
     def __init__(self, methods: Sequence[tuple[type, str]]) -> None:
-        self._methods, self._searches = methods, 0
+        self._methods, self._changes = methods, 0
         self._search()
 
     def replaced(self) -> str | None:
@@ -49,8 +49,10 @@ class Callees:
         """How often any of them has been found changed."""
         same_sizes = list(map(len, self._classes)) == self._sizes
         if not (same_sizes and all(map(is_, map(call, self._getters, self._keys), self._values))):
+            before = self._values  # a class may also grow for another reason, as when an instance is copied
             self._search()
-        return self._searches
+            self._changes += list(map(id, before)) != list(map(id, self._values))
+        return self._changes
 
     def _search(self) -> None:
         slots = {(id(slot.table), slot.name): slot for slot in self._slots()}.values()
@@ -61,7 +63,6 @@ class Callees:
         self._sizes = list(map(len, self._classes))
         self._values = list(map(call, self._getters, self._keys))
         self._replaced = next((slot.shown for slot in slots if not _is_original(slot)), None)
-        self._searches += 1
 
     def _slots(self) -> Iterator[_Slot]:
         of_tensors, seen = vars(Tensor), set()
