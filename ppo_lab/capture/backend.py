@@ -24,7 +24,7 @@ class Recording(NamedTuple):
     outputs: list[Tensor]
     """Each replay overwrites them."""
     can_fail: bool = False
-    """Whether a replay may raise an error that depends on the values in the tensors."""
+    """Whether a replay may raise an error that depends on the tensors' values, and that the user's code might catch."""
 
 
 @dataclass(frozen=True)

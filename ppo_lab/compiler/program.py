@@ -20,7 +20,7 @@ from ppo_lab.compiler.pause import is_pause
 from ppo_lab.compiler.primitives import interpreter, scalar, table
 from ppo_lab.compiler.primitives.library import kernel_address
 from ppo_lab.compiler.segments import Segment, steps_of
-from ppo_lab.compiler.steps import Buffer, CannotCompile, Instruction, Operand, Step, TensorSpec, TorchCall
+from ppo_lab.compiler.steps import Buffer, CannotCompile, Instruction, Operand, TensorSpec, TorchCall
 from ppo_lab.compiler.threads import ThreadPool
 
 _data_ptr = torch.UntypedStorage.data_ptr
@@ -50,8 +50,10 @@ class Program:
         self._threads = threads
         self._arena = torch.zeros(arena_bytes, dtype=torch.uint8).untyped_storage()
         steps = [step for part in parts for step in steps_of(part)]
-        self.can_fail = any(map(_can_fail, steps))
-        """Whether a replay may raise an error that depends on the values in the tensors."""
+        self.calls_torch = any(isinstance(step, TorchCall) and step.op not in _QUICKER_CALLS for step in steps)
+        """Whether it leaves more to torch than drawing noise."""
+        self.index_checks = {step.place for step in steps if isinstance(step, Instruction) and step.error}
+        """The lines at which an index may be out of range."""
         outside = dict.fromkeys(x.buffer for step in steps for x in step.accesses() if x.buffer.storage is not None)
         _refuse_overlaps(outside, {each.buffer for step in steps for each in step.accesses() if each.writes})
         self._outside = sorted(outside, key=lambda buffer: buffer.is_constant)
@@ -172,10 +174,6 @@ class Program:
             storage, offset = self._arena, offset + self._places[spec.buffer].offset // spec.dtype.itemsize
         tensor = torch.empty(0, dtype=spec.dtype).set_(storage, offset, spec.shape, spec.strides)
         return tensor.conj() if spec.is_conjugate else tensor
-
-
-def _can_fail(step: Step) -> bool:
-    return step.error is not None if isinstance(step, Instruction) else step.op not in _QUICKER_CALLS
 
 
 def _index_error(failed: Instruction) -> Exception:

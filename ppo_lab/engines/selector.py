@@ -114,12 +114,13 @@ class EngineSelector:
         self._has_run = True
         for engine in dict.fromkeys(self._by_stage.values()):
             engine.start_rollout()
-        self._critic = UnchangedCritic(self.networks) if self.context.defers_values else None
+        if self._critic is not None:
+            self._critic.start_rollout()
 
     def end_rollout(self) -> None:
         """Raise if values that were left until now would be those of another critic."""
-        if self._critic is not None and self._policy is not None:
-            self._critic.require(self._read_policy() is not self._request.policy or self._policy.changed())
+        if self._critic is not None:
+            self._critic.end_rollout()
 
     def follow_changes(self) -> None:
         """A quicker `select`, for use after each step of a rollout that `is_watched`."""
@@ -203,6 +204,7 @@ class EngineSelector:
         self.networks = networks
         runs_other_code = self._was_watched or self._variant.has_users_heads
         defers = request.batch_values and not runs_other_code and can_batch_values(networks)
+        self._critic = UnchangedCritic(networks) if defers else None
         self.context = EngineContext(
             networks,
             self._variant,

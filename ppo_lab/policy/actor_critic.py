@@ -216,11 +216,6 @@ class ActorCritic:
         """The policy's modules on which the values depend."""
         return self._path(self.policy.vf_features_extractor, self.policy.mlp_extractor.value_net, "value_net")
 
-    @cached_property
-    def critics_tensors(self) -> list[Tensor]:
-        critic = self.critic()
-        return [*critic.parameters(), *critic.buffers()]
-
     def _path(self, extractor: nn.Module, hidden: nn.Module, head: str) -> nn.Module:
         """A variant with a head of its own may have removed the policy's."""
         return nn.ModuleList([extractor, hidden, getattr(self.policy, head, None) or nn.Identity()])

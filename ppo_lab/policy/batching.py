@@ -45,19 +45,28 @@ def _treats_samples_apart(layer: nn.Module) -> bool:
 
 
 class UnchangedCritic:
-    """Made before a rollout, this finds a change by code that no search has seen, such as another thread's."""
+    """Finds a change during a rollout by code that no search has seen, such as another thread's."""
 
     def __init__(self, networks: ActorCritic) -> None:
-        self._tensors, self._device = networks.critics_tensors, networks.device
-        self._before = self._joined()
+        critic = networks.critic()
+        self._tables = [module._modules for module in networks.modules]
+        self._views = [
+            torch.empty(0, device=networks.device),
+            *map(_flat_view, (*critic.parameters(), *critic.buffers())),
+        ]
+        self.start_rollout()
 
-    def require(self, has_new_layers: bool) -> None:
-        if has_new_layers or not same_numbers(self._before, self._joined()):
+    def start_rollout(self) -> None:
+        self._layers, self._weights = list(map(dict, self._tables)), torch.cat(self._views)
+
+    def end_rollout(self) -> None:
+        if self._layers != self._tables or not same_numbers(self._weights, torch.cat(self._views)):
             raise UsageError(
                 "Code that is not a callback has changed the policy during a rollout, so its values cannot be computed "
                 'afterwards. Change it in a callback, or pass batch_values=False and engine="eager".'
             )
 
-    @torch.no_grad()
-    def _joined(self) -> Tensor:
-        return torch.cat([torch.empty(0, device=self._device), *map(torch.flatten, self._tensors)])
+
+def _flat_view(tensor: Tensor) -> Tensor:
+    """Its entries in the order of memory, whatever its layout."""
+    return tensor.detach().permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True)).reshape(-1)

@@ -5,7 +5,10 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ConvertCallback
 
-from ppo_lab.users_code import patched_method, runs_users_code
+from ppo_lab.users_code import runs_users_code
+from ppo_lab.utils.patches import callees_in
+
+_AT_EACH_STEP = ("on_step", "_on_step", "update_locals", "update_child_locals")
 
 
 class Lazy:
@@ -56,11 +59,10 @@ class Locals(dict[str, Any]):
 
 def is_idle(callback: BaseCallback) -> bool:
     """Whether this is the empty callback that SB3 makes when the user passes none."""
-    if patched_method(callback, ("on_step", "_on_step", "update_locals", "update_child_locals")):
-        return False
     if type(callback) is CallbackList:
         return all(is_idle(child) for child in callback.callbacks)
-    return type(callback) is ConvertCallback and callback.callback is None
+    is_empty = type(callback) is ConvertCallback and callback.callback is None
+    return is_empty and not callees_in((BaseCallback, ConvertCallback), _AT_EACH_STEP).replaced()
 
 
 def has_users_callback(callback: BaseCallback) -> bool:

@@ -102,8 +102,8 @@ class RolloutLoop:
         model, collector, buffer = self._model, self._collector, self._buffer
         context = self._engines.context
         buffer.is_deferring, buffer.lacks_values = context.defers_values, not context.values_with_acting
-        # Final observations wait for a batch to fill only if the values may.
-        most_waiting = context.chunk_size if context.defers_values else 0
+        # Final observations wait for a batch to fill only if the values may. A device's are not counted on the host.
+        most_waiting = context.chunk_size if context.defers_values else 0 if buffer.holds_tensors else 1
         try:
             while True:
                 if model.use_sde and model.sde_sample_freq > 0 and buffer.pos % model.sde_sample_freq == 0:
