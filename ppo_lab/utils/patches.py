@@ -47,8 +47,8 @@ class Callees:
 
     def changes(self) -> int:
         """How often any of them has been found changed."""
-        same_sizes = list(map(len, self._classes)) == self._sizes
-        if not (same_sizes and all(map(is_, map(call, self._getters, self._keys), self._values))):
+        same_names = list(map(tuple, self._classes)) == self._names
+        if not (same_names and all(map(is_, map(call, self._getters, self._keys), self._values))):
             before = self._values  # a class may also grow for another reason, as when an instance is copied
             self._search()
             self._changes += list(map(id, before)) != list(map(id, self._values))
@@ -58,9 +58,9 @@ class Callees:
         slots = {(id(slot.table), slot.name): slot for slot in self._slots()}.values()
         filled = [slot for slot in slots if slot.name in slot.table]
         self._getters, self._keys = [slot.table.get for slot in filled], [slot.name for slot in filled]
-        # Most methods are inherited. A patch would add one to the class, so its size stands for all of those.
+        # Most methods are inherited. A patch would add one to the class, so its names stand for all of those.
         self._classes = list({id(slot.table): slot.table for slot in slots if slot.name not in slot.table}.values())
-        self._sizes = list(map(len, self._classes))
+        self._names = list(map(tuple, self._classes))
         self._values = list(map(call, self._getters, self._keys))
         self._replaced = next((slot.shown for slot in slots if not _is_original(slot)), None)
 
