@@ -23,8 +23,10 @@ class Recording(NamedTuple):
     replay: Callable[..., None]
     outputs: list[Tensor]
     """Each replay overwrites them."""
-    can_fail: bool = False
-    """Whether a replay may raise an error that depends on the tensors' values, and that the user's code might catch."""
+    calls_torch: bool = False
+    """Whether a replay runs some of torch's operators, which may raise for any reason."""
+    checks_indices: bool = False
+    """Whether it raises for an index out of range, where plain torch would raise too."""
 
 
 @dataclass(frozen=True)

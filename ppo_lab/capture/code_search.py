@@ -24,7 +24,7 @@ from torch.distributions.kl import _KL_REGISTRY
 
 from ppo_lab.capture.search import CONTAINERS, Scope, Search
 from ppo_lab.users_code import LIBRARIES, is_library_class, is_users_file
-from ppo_lab.utils.bytecode import names_in
+from ppo_lab.utils.bytecode import has_handler, names_in
 
 # Past this many values, comparing them is no longer much cheaper than running the code.
 _MAX_VALUES = 20_000
@@ -194,6 +194,7 @@ class CodeSearch(Search):
             self._libraries_names |= names.attributes
             return
         self.names |= names.attributes | names.strings
+        self.finds_handler |= has_handler(code)
         self._reflects |= not _REFLECTION.isdisjoint(names.attributes)
         if "__subclasses__" in names.attributes:
             self._give_up("a list of subclasses")
@@ -265,6 +266,8 @@ class CodeSearch(Search):
         key = id(table if of is None else of)  # `vars` of a class is a new object each time
         if key not in self._namespaces:
             self._namespaces[key] = _Namespace(table, wanted, set())
+            if of is not None:
+                self.class_tables.append((of, table))
             if not may_grow:
                 self._summarize(tuple if of is None or _is_users_class(of) else len, table)
 

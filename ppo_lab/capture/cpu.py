@@ -12,7 +12,6 @@ from ppo_lab.compiler.primitives import blas
 from ppo_lab.compiler.steps import CannotCompile
 from ppo_lab.compiler.threads import ThreadPool
 from ppo_lab.errors import UnsupportedError
-from ppo_lab.users_code import is_users_file
 
 
 class CompiledCpu(Backend):
@@ -32,8 +31,7 @@ class CompiledCpu(Backend):
             program, outputs = compile_trace(trace, capturable.samples, self._threads, current_place)
         except CannotCompile as reason:
             raise UnsupportedError(str(reason)) from reason
-        files = (place.rpartition(":")[0] or __file__ for place in program.index_checks)
-        return Recording(program.replay, outputs, program.calls_torch or any(map(is_users_file, files)))
+        return Recording(program.replay, outputs, program.calls_torch, program.checks_indices)
 
     def running(self) -> AbstractContextManager[None]:
         return blas.SINGLE_THREADED

@@ -45,12 +45,12 @@ class Graph:
             except Exception as error:
                 # A CUDA error goes on with general advice on debugging.
                 raise UnsupportedError(f"the capture failed: {describe(error, first_line_only=True)}") from error
-        self._replay, self.outputs, can_fail = self.recording
+        self._replay, self.outputs, calls_torch, checks_indices = self.recording
+        self._guard_reads()
         # Only the user's code can recover from an error, so only then is it worth preparing to undo a replay.
-        undoes = can_fail and self.runs_users_code
+        undoes = self.runs_users_code and (calls_torch or (checks_indices and self.reads.may_catch))
         self._overwritten = [target for target in self._tracer.targets if undoes and target.is_read]
         self._generators = [torch.default_generator, *capturable.generators] if undoes and self._tracer.draws else []
-        self._guard_reads()
         self._operator_reads = {op: self._guard_operator(op) for op in self._tracer.custom_operators}
         for op, reads in self._operator_reads.items():  # on a CPU, each replay runs the operator's own code
             if reads.outside_state and backend.for_gpu and capturable.must_be_comparable:

@@ -28,11 +28,13 @@ class Guard:
         self.may_use_global_generators = search.finds_global_generator
         """Whether the code may draw from Python's or NumPy's generator, or set the state of torch's."""
         self.may_print = search.finds_print
+        self.may_catch = search.finds_handler or bool(search.incomparable)
+        """Whether the user's code may recover from an error."""
         self.torch_generators = search.torch_generators
         self.names = search.names
         """The attributes that the user's code mentions."""
         self.tensors: list[Any] = [each for each in search.seen.values() if type(each) in (Tensor, nn.Parameter)]
-        self._seen = set(search.seen)
+        self._seen, self._class_tables = set(search.seen), search.class_tables
         self._copies, self._undos = search.copies, search.undos
         self._objects, self._summaries = search.objects, search.summaries
         self._saved_objects, self._saved_summaries = self._objects.read(), self._summaries.read()
@@ -103,11 +105,12 @@ class Guard:
             undo()
 
     def without_layers(self, modules: list[nn.Module]) -> Self:
-        """A quicker copy that leaves out these modules' tensors, and those of them that are the libraries' own."""
+        """A quicker copy without these modules' tensors, the libraries' layers, and torch's classes of layers."""
         tables = [value for module in modules for name, value in vars(module).items() if name in MODULE_TABLES]
         layers = [part for module in modules if is_library_class(type(module)) for part in (module, vars(module))]
         tensors = [each for module in modules for each in (*module._parameters.values(), *module._buffers.values())]
-        skipped, other = set(map(id, (*tables, *layers, *tensors))), copy(self)
+        classes = [table for kind, table in self._class_tables if str(kind.__module__).startswith("torch.nn.modules")]
+        skipped, other = set(map(id, (*tables, *layers, *tensors, *classes))), copy(self)
         other._objects, other._summaries = self._objects.without(skipped), self._summaries.without(skipped)
         other._saved_objects, other._saved_summaries = other._objects.read(), other._summaries.read()
         return other

@@ -86,6 +86,8 @@ class Search(ABC):
         self.objects, self.summaries = Lookups(), Lookups()
         self.copies: list[tuple[Any, Any]] = []
         """Each list, dict, set and the like, with a copy of it."""
+        self.class_tables: list[tuple[type, Mapping[str, Any]]] = []
+        """Each class whose members are watched, with the view through which they are read."""
         self.undos: list[Callable[[], Any]] = []
         self.torch_generators: list[torch.Generator] = []
         """Their states are not compared, since a graph follows them."""
@@ -93,7 +95,7 @@ class Search(ABC):
         """The attributes that the user's code mentions."""
         self.incomparable: str | None = None
         self.outside_state: str | None = None
-        self.finds_global_generator = self.finds_print = False
+        self.finds_global_generator = self.finds_print = self.finds_handler = False
         self._scope, self._device = scope, device
         self.seen: dict[int, object] = {}
         self._pending: deque[tuple[Any, tuple[Any, ...]]] = deque()

@@ -52,8 +52,7 @@ class Program:
         steps = [step for part in parts for step in steps_of(part)]
         self.calls_torch = any(isinstance(step, TorchCall) and step.op not in _QUICKER_CALLS for step in steps)
         """Whether it leaves more to torch than drawing noise."""
-        self.index_checks = {step.place for step in steps if isinstance(step, Instruction) and step.error}
-        """The lines at which an index may be out of range."""
+        self.checks_indices = any(isinstance(step, Instruction) and step.error for step in steps)
         outside = dict.fromkeys(x.buffer for step in steps for x in step.accesses() if x.buffer.storage is not None)
         _refuse_overlaps(outside, {each.buffer for step in steps for each in step.accesses() if each.writes})
         self._outside = sorted(outside, key=lambda buffer: buffer.is_constant)

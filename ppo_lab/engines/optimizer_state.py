@@ -17,7 +17,7 @@ _GLOBAL_HOOKS = [getattr(optimizer_module, f"_global_optimizer_{when}_hooks", {}
 
 def is_plain(optimizer: Optimizer) -> bool:
     """Whether an optimizer is torch's or SB3's, with no hook, patch or scheduler that needs its `step` called."""
-    if not is_library_class(type(optimizer)) or patched_method(optimizer, ["step"]):
+    if not is_library_class(type(optimizer)) or "step" in vars(optimizer):
         return False
     if callees_in(type(optimizer).__mro__[:-2], ("step",)).replaced():  # all classes but `Optimizer` and `object`
         return False

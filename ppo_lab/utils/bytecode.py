@@ -56,6 +56,12 @@ def dotted_globals(code: types.CodeType) -> list[tuple[str, ...]]:
     return [*map(tuple, chains), *(chain for each in inner for chain in dotted_globals(each))]
 
 
+def has_handler(code: types.CodeType) -> bool:
+    """Whether this code, or a function defined inside it, has a `try` or a `with`."""
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return bool(code.co_exceptiontable) or any(map(has_handler, inner))
+
+
 def _flattened(constants: tuple[Any, ...]) -> Iterator[Any]:
     for constant in constants:
         yield from _flattened(constant) if isinstance(constant, tuple) else [constant]

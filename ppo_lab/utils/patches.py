@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from inspect import isclass, isfunction, ismodule, unwrap
 from itertools import product
-from operator import call, is_
+from operator import getitem, is_
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -47,8 +47,11 @@ class Callees:
 
     def changes(self) -> int:
         """How often any of them has been found changed."""
-        same_names = list(map(tuple, self._classes)) == self._names
-        if not (same_names and all(map(is_, map(call, self._getters, self._keys), self._values))):
+        try:
+            same_values = all(map(is_, map(getitem, self._tables, self._keys), self._values))
+        except KeyError:
+            same_values = False
+        if not same_values or self._read_newest_names() != self._newest_names:
             before = self._values  # a class may also grow for another reason, as when an instance is copied
             self._search()
             self._changes += list(map(id, before)) != list(map(id, self._values))
@@ -57,12 +60,17 @@ class Callees:
     def _search(self) -> None:
         slots = {(id(slot.table), slot.name): slot for slot in self._slots()}.values()
         filled = [slot for slot in slots if slot.name in slot.table]
-        self._getters, self._keys = [slot.table.get for slot in filled], [slot.name for slot in filled]
-        # Most methods are inherited. A patch would add one to the class, so its names stand for all of those.
-        self._classes = list({id(slot.table): slot.table for slot in slots if slot.name not in slot.table}.values())
-        self._names = list(map(tuple, self._classes))
-        self._values = list(map(call, self._getters, self._keys))
+        self._tables, self._keys = [slot.table for slot in filled], [slot.name for slot in filled]
+        self._classes: list[Any] = list(
+            {id(slot.table): slot.table for slot in slots if slot.name not in slot.table}.values()
+        )
+        self._newest_names = self._read_newest_names()
+        self._values = list(map(getitem, self._tables, self._keys))
         self._replaced = next((slot.shown for slot in slots if not _is_original(slot)), None)
+
+    def _read_newest_names(self) -> list[Any]:
+        """Most methods are inherited. A patch on one adds a name to the class, which comes last in its table."""
+        return [*map(len, self._classes), *map(next, map(reversed, self._classes))]
 
     def _slots(self) -> Iterator[_Slot]:
         of_tensors, seen = vars(Tensor), set()

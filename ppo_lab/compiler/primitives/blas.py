@@ -85,14 +85,17 @@ class _SingleThreaded:
     def __enter__(self) -> None:
         with self._lock:
             if self._users == 0:
-                self._limit = _library().limit(limits=1)
+                self._before = {library: library.num_threads for library in _library().lib_controllers}
+                for library in self._before:  # `limit` takes several times as long
+                    library.set_num_threads(1)
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._users -= 1
             if self._users == 0:
-                self._limit.restore_original_limits()
+                for library, threads in self._before.items():
+                    library.set_num_threads(threads)
 
 
 SINGLE_THREADED = _SingleThreaded()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from stable_baselines3.common.distributions import StateDependentNoiseDistribution
@@ -30,6 +31,7 @@ _WITHOUT_MODES = tuple(
     f"torch.nn.modules.{name}" for name in ("activation", "container", "conv", "flatten", "linear", "normalization")
 )
 _WITH_MODES = (nn.RReLU, nn.MultiheadAttention)
+_MODE = attrgetter("training")
 
 
 class GraphCache:
@@ -43,8 +45,8 @@ class GraphCache:
         self.backend = backend
         self._lstm, self._must_be_comparable = lstm, must_be_comparable
         self._with_modes = [module for module in networks.modules if networks.runs_users_code or _has_modes(module)]
-        has_noise = isinstance(networks.policy.action_dist, StateDependentNoiseDistribution)
-        self.is_steady = not (self._with_modes or has_noise)
+        self._has_noise = isinstance(networks.policy.action_dist, StateDependentNoiseDistribution)
+        self.is_steady = not (self._with_modes or self._has_noise)
         """Whether nothing but the weights can differ between two calls of the networks."""
         self.steady_acting: Any = None
         """If so, the latest `CapturedActing`, which the next step can use without looking it up."""
@@ -73,7 +75,7 @@ class GraphCache:
 
     def modes(self) -> tuple[bool, ...]:
         """Which modules are in training mode. A graph freezes that, so it is part of every key."""
-        return tuple([module.training for module in self._with_modes])
+        return tuple(map(_MODE, self._with_modes))
 
     def capturable(self, fn: Function, scope: Scope | None = None, **fields: Any) -> Capturable:
         """Prepare a function that runs the networks. `fields` are those of `Capturable`."""
@@ -101,8 +103,8 @@ class GraphCache:
 
     def follow_noise(self) -> None:
         """gSDE makes new noise matrices at every draw. Copy them into the ones that the graphs read."""
-        dist = self.networks.policy.action_dist
-        if not isinstance(dist, StateDependentNoiseDistribution) or dist.exploration_matrices is self._noise_source:
+        dist: Any = self.networks.policy.action_dist
+        if not self._has_noise or dist.exploration_matrices is self._noise_source:
             return
         self._noise_source = dist.exploration_matrices
         for name in _NOISE:
