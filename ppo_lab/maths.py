@@ -102,9 +102,11 @@ def advantages_of(rollout: GaeInputs) -> Tensor:
 def explained_variance(values: Any, returns: Any) -> float:
     """1 - Var(returns - values) / Var(returns), for arrays or tensors. It is NaN if the returns are all the same."""
 
-    def variance(samples: Any) -> Any:
-        return ((samples - samples.mean()) ** 2).mean()
+    def spread(samples: Any) -> Any:
+        """NumPy's `mean` takes several times as long as its `sum` on a short rollout."""
+        centred = samples - samples.sum() / math.prod(samples.shape)
+        return (centred * centred).sum()
 
     with np.errstate(all="ignore"):
-        explained = float(1 - variance(returns - values) / variance(returns))
+        explained = float(1 - spread(returns - values) / spread(returns))
     return explained if math.isfinite(explained) else math.nan

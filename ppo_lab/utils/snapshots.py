@@ -79,14 +79,15 @@ class TensorCopy:
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.live = list(tensors)
         self.saved = [tensor.detach().clone() for tensor in self.live]
+        self._layouts = list(map(_LAYOUT, self.live))
 
     @torch.no_grad()
     def save(self, tensors: list[Tensor] | None = None) -> None:
         """Copy the same tensors again, or these others. The copies keep their addresses if their shapes allow it."""
         if tensors is not None:
             self.live = tensors
-            if list(map(_LAYOUT, tensors)) != list(map(_LAYOUT, self.saved)):
-                self.saved = list(map(torch.empty_like, tensors))
+            if (layouts := list(map(_LAYOUT, tensors))) != self._layouts:
+                self.saved, self._layouts = list(map(torch.empty_like, tensors)), layouts
         torch._foreach_copy_(self.saved, self.live)
 
     def restore(self) -> None:

@@ -182,7 +182,7 @@ class DeviceCollector:
         # Each part comes with the number of steps that had been taken when its first entry arose.
         parts = [("observation", observations, 0), ("observation", last, steps), ("reward", rewards, 1)]
         found = [(first + bad[0][0], what, bad[0][1], bad[1]) for what, x, first in parts if (bad := first_bad(x, 2))]
-        if device_step.time_limit:
+        if device_step.time_limit and first_bad(device_step.finals):  # which also holds some of earlier rollouts
             cut_steps, cut_envs, finals = device_step.truncations(0, steps)
             if bad := first_bad(finals):
                 found.append((int(cut_steps[bad[0][0]]) + 1, "final observation", int(cut_envs[bad[0][0]]), bad[1]))

@@ -54,7 +54,7 @@ class DeviceRolloutStep:
         # An environment is truncated at most once in `time_limit` steps. So its final observation can be kept in slot
         # step // time_limit, and far fewer slots than steps are needed.
         slots = -(-len(rewards) // self.time_limit) if self.time_limit else 0
-        self._finals = tree_map(lambda leaf: leaf.new_zeros((slots, *leaf.shape)), self.observations)
+        self.finals = tree_map(lambda leaf: leaf.new_zeros((slots, *leaf.shape)), self.observations)
         self._last_final = tree_map(torch.zeros_like, self.observations)
         self._last_infos = {key: torch.zeros_like(like) for key, like in env.example_info.items()}
         for key in details.info_keys:
@@ -133,9 +133,9 @@ class DeviceRolloutStep:
         if self.time_limit:
             self._put(self._truncated, step.truncated)
             slot = self._index // self.time_limit
-            kept = tree_map(lambda finals: finals.index_select(0, slot)[0], self._finals)
+            kept = tree_map(lambda finals: finals.index_select(0, slot)[0], self.finals)
             merged = select(step.truncated, step.final_observations, kept)
-            tree_map(lambda finals, new: finals.index_copy_(0, slot, new[None]), self._finals, merged)
+            tree_map(lambda finals, new: finals.index_copy_(0, slot, new[None]), self.finals, merged)
         following = step.observations if active is None else select(active, step.observations, self.observations)
         tree_map(Tensor.copy_, self.observations, following)
         self.episode_starts.copy_(step.dones if active is None else step.dones | ~active)
@@ -156,7 +156,7 @@ class DeviceRolloutStep:
         """The step, the environment and the final observation of each episode that the time limit cut in this range."""
         steps, envs = self._truncated[start:stop].nonzero(as_tuple=True)
         steps = steps + start
-        return steps, envs, take(self._finals, (steps // (self.time_limit or 1), envs))
+        return steps, envs, take(self.finals, (steps // (self.time_limit or 1), envs))
 
     def transition(self, step: int) -> Transition:
         """The outcome of the latest step, whose number is `step`."""
