@@ -7,8 +7,6 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from ppo_lab.capture.guard import Guard
-from ppo_lab.capture.search import Scope
 from ppo_lab.engines.selector import EngineSelector, Request
 from ppo_lab.envs.partial import stepping_for
 from ppo_lab.fields import input_fields
@@ -25,6 +23,7 @@ from ppo_lab.training.rollout.state import CollectionState
 from ppo_lab.training.update.data import PhaseData
 from ppo_lab.training.update.optimizers import PhaseOptimizers
 from ppo_lab.training.update.updater import make_trial_inputs
+from ppo_lab.utils.references import reaches
 from ppo_lab.utils.trees import Tree
 from ppo_lab.variant.combined import CombinedVariant
 
@@ -75,8 +74,8 @@ class Trainer:
     def is_held_by(self, env: VecEnv) -> bool:
         """Whether these environments' code can get hold of the policy. Each is searched at its first rollout."""
         if self._searched_env is not env:
-            policy, reads = self.model.policy, Guard.of_code(Scope([env], ("step", "reset")), self.model.device)
-            self._searched_env, self._is_held = env, reads.reaches([*policy.modules(), *policy.parameters()])
+            policy = self.model.policy
+            self._searched_env, self._is_held = env, reaches(env, [*policy.modules(), *policy.parameters()])
         return self._is_held
 
     def open_buffer(self, env: VecEnv, buffer: Buffer, n_steps: int, first: Tree) -> StoppingRule:
