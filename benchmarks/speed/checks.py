@@ -50,12 +50,11 @@ def main() -> None:
     rows = []
     for workload, variant in runs:
         backend = "tensor" if "PPO Lab, `tensor`" in CONTENDERS.get(workload, ()) else None
-        updates = (
-            LEAST_UPDATES if workload.startswith("lstm") else max(LEAST_UPDATES, STEPS // WORKLOADS[workload].rollout)
-        )
+        updates = max(LEAST_UPDATES, STEPS // WORKLOADS[workload].rollout)
         found = in_own_process(__spec__.name, workload=workload, backend=backend, variant=variant, updates=updates)
         costs = f"{found['first_ms']:.0f}", f"{found['share']:.1%}"
         rows.append((f"`{workload}`", f"`{variant}`", updates, *costs, engines_text(found["engines"])))
+        print(*rows[-1], file=sys.stderr, flush=True)
     header = ("workload", "variant", "updates", "ms in the first three", "share of the rest", "engines at the end")
     publish("checks", table(header, rows))
 

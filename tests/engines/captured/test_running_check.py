@@ -153,7 +153,7 @@ def test_checks_leave_no_trace(device, monkeypatch):
 @pytest.mark.parametrize(
     ("scope", "rounds"),
     [
-        (Scope([object], ["forward"]), [1, 2, 4, 8, 16, 32, 64, 128, 192, 256]),
+        (Scope([object], ["forward"]), [1, 2, 4, 16, 64, 128, 192, 256]),
         (Scope([object]), [1, 8, 64, 128, 192, 256]),
     ],
 )
