@@ -61,7 +61,7 @@ def captured(fn, *inputs, samples=()):
     saved = [whole(each).clone() for each in inputs]
     for each in inputs:
         whole(each).zero_()
-    replay, outputs, _ = CompiledCpu(torch.device("cpu")).capture(
+    replay, outputs, *_ = CompiledCpu(torch.device("cpu")).capture(
         Capturable(lambda: tensors_in(fn(*inputs)), samples=samples), "test"
     )
     for each, contents in zip(inputs, saved, strict=True):
