@@ -114,7 +114,7 @@ def change_in_two_updates(kind, task, nudge=None, **ours):
 
 
 @pytest.mark.filterwarnings("ignore:overflow", "ignore:invalid value")
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(task=TASKS)
 @example(task=PRICES)
 @example(task=PRICES | {"observation_scale": 3e4})

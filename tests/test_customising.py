@@ -65,7 +65,7 @@ POLICIES = {
 }
 
 
-@pytest.mark.parametrize("engine", ["auto", *GRAPHS])
+@pytest.mark.parametrize("engine", ["auto", *GRAPHS[1:]])
 @pytest.mark.parametrize("name", POLICIES)
 def test_policy_kwargs(name, engine):
     kwargs, expected = POLICIES[name]

@@ -21,6 +21,7 @@ from tests.cli.helpers import QUICK, at_step_40, lab
 from tests.files import arms, config, write
 from tests.helpers import ROOT, gap
 
+pytestmark = pytest.mark.usefixtures("auto_is_eager")
 RELEASED_SWEEP = (
     "sweep --env CartPole-v1 --n-envs 2 --n-steps 16 --batch-size 32 --n-epochs 1 --net-arch 4 --total-timesteps 64"
     " --eval-episodes 2 --variant ppo_dual_clip mine.py"

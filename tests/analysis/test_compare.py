@@ -12,6 +12,8 @@ from tests.cli.helpers import lab
 from tests.files import arms, config
 from tests.helpers import python
 
+pytestmark = pytest.mark.usefixtures("auto_is_eager")
+
 
 def test_the_table_shows_what_differs_and_every_run(here, capsys):
     fake(here, "ppo", [1, 2, 3, 4, 50])

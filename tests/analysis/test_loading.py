@@ -9,6 +9,8 @@ from tests.analysis.helpers import fake
 from tests.files import config, curves, episodes
 from tests.helpers import ROOT, SMALL
 
+pytestmark = pytest.mark.usefixtures("auto_is_eager")
+
 
 def test_the_frames_hold_what_the_folders_do_and_join(here):
     settings = {"variant": "ppo_dual_clip", "policy_kwargs": {"net_arch": [4]}, "engine": "eager"}

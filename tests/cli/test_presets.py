@@ -16,6 +16,7 @@ from tests.cli.helpers import QUICK, lab
 from tests.files import config, write
 from tests.helpers import ROOT, gap, python
 
+pytestmark = pytest.mark.usefixtures("auto_is_eager")
 PRESET = """\
 Acrobot-v1: &shared
   n_timesteps: !!float 1e5

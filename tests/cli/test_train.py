@@ -159,7 +159,7 @@ def test_any_expression_is_read_or_refused(text):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("script", sorted((ROOT / "variants").glob("[!_]*.py")), ids=lambda path: path.stem)
-def test_each_variant_runs_as_a_script_and_loads_by_name(here, monkeypatch, script):
+def test_each_variant_runs_as_a_script_and_loads_by_name(here, monkeypatch, script, auto_is_eager):
     env = "benchmarks.workloads:CostlyPendulum-v0"  # it suits them all
     monkeypatch.setattr(sys, "argv", [str(script), *QUICK.replace("CartPole-v1", env).split()])
     runpy.run_path(str(script), run_name="__main__")

@@ -28,6 +28,7 @@ from tests.files import config
 from tests.helpers import GRAPHS, SMALL, Hooks, device_of, gap, vec
 from tests.toys import BOX, VECTOR, Masked, Noise
 
+pytestmark = pytest.mark.usefixtures("auto_is_eager")
 SOURCES = ["method", "info", "observation"]
 
 

@@ -17,6 +17,7 @@ from ppo_lab.utils.trees import take
 from tests.helpers import build, gap
 from tests.toys import VECTOR, Noise
 
+pytestmark = pytest.mark.usefixtures("auto_is_eager")
 N = 3
 SPACE = spaces.Dict(vector=VECTOR, image=spaces.Box(0, 255, (4, 4, 1), np.uint8))
 MAKE = partial(Noise, SPACE, limit=4)

@@ -48,7 +48,11 @@ outputs = onnxruntime.InferenceSession("policy.onnx").run(None, dict(numpy.load(
 numpy.savez("outputs.npz", *outputs)
 assert not {"torch", "ppo_lab"} & set(sys.modules)
 """
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*loads only")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*loads only"),
+    pytest.mark.usefixtures("auto_is_eager"),
+]
 
 
 def toy(case):

@@ -21,6 +21,7 @@ from tests.files import config, curves, episodes
 from tests.helpers import ENGINES, SMALL, build, device_of, gap, vec
 from tests.toys import Scripted
 
+pytestmark = pytest.mark.usefixtures("auto_is_eager")
 RUN = "runs/Pendulum-v1/a/seed-0"
 PENDULUM = f"train {QUICK} --env Pendulum-v1 --name a --n-envs 2 --normalize --eval-episodes 3"
 

@@ -18,6 +18,7 @@ from tests.helpers import CASES, ENGINES, ROOT, build, gap, python, vec
 from tests.toys import Noise
 from tests.variant.test_papers import CHANGE_THE_ACTOR
 
+pytestmark = pytest.mark.usefixtures("auto_is_eager")
 WITHOUT_US = """
 import glob, pickle, sys
 sys.modules["ppo_lab"] = sys.modules["ppo_lab_variants"] = sys.modules["tests"] = None

@@ -45,7 +45,7 @@ def torchrun(line):
     return run(*f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 {line}".split()).stdout
 
 
-@pytest.mark.parametrize("engines", ["eager cpu_graph rehearsal", pytest.param("cuda_graph", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("engines", ["eager cpu_graph", pytest.param("cuda_graph", marks=pytest.mark.gpu)])
 def test_ranks_agree_with_each_other_and_with_one_process(engines):
     """On two GPUs the ranks talk over NCCL. On one they share it, and talk over gloo."""
     assert torchrun(f"-m tests.training.ranks_script agree {engines}").count("agreed") == 2

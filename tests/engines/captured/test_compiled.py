@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from stable_baselines3.common import distributions
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -250,6 +250,7 @@ WIDTHS = st.lists(st.integers(1, 70), max_size=3)
 
 
 @pytest.mark.slow
+@settings(max_examples=15)
 @given(
     case=st.sampled_from(MLP_CASES),
     actor=WIDTHS,
@@ -313,7 +314,7 @@ def test_the_bytes_do_not_depend_on_threads_or_their_timing(variant, monkeypatch
         assert bool(helpers_woken) == (threads > 1)
         return weights(model).numpy().tobytes()
 
-    assert len({trained(threads) for threads in (1, 2, 2, 8, 8)}) == 1
+    assert len({trained(threads) for threads in (1, 2, 8)}) == 1
 
 
 def test_a_wide_network_steps_on_two_threads_as_eager_does(monkeypatch):

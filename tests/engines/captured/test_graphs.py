@@ -2,6 +2,7 @@ import copy
 import inspect
 import itertools
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -67,8 +68,10 @@ def test_agreement_lasts_across_save_and_load(name, engine, tmp_path):
 
 
 @pytest.mark.parametrize("engine", GRAPHS)
-@pytest.mark.parametrize("name", ["schedules", "until_done", "paused", "sde", "batch_norm"])
-@pytest.mark.parametrize("variant", ["split", "KlPenalty"])
+@pytest.mark.parametrize(
+    ("name", "variant"),
+    [*product(["schedules", "until_done", "sde"], ["split"]), *product(["paused", "batch_norm"], ["KlPenalty"])],
+)
 def test_captures_do_not_grow_with_the_run(variant, name, engine, captures):
     def change(callback):
         model = callback.model

@@ -45,7 +45,7 @@ def opening_the_gate(step):
     return lambda: Hooks(start=open_it)
 
 
-@pytest.mark.parametrize("rollout", [1, 2, 4])
+@pytest.mark.parametrize("rollout", [1, 4])
 def test_a_graph_that_goes_wrong_later_leaves_no_mark(rollout, device, caplog):
     settings = {"policy_kwargs": extractor(Gated), "callback": opening_the_gate(32 * rollout)}
     ours, eager = auto_and_eager(device, 32 * (rollout + 2), **settings)

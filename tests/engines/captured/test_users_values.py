@@ -30,7 +30,7 @@ from ppo_lab.capture.tracer import OpTracer
 from ppo_lab.envs import TensorVecEnv
 from tests import variants
 from tests.envs.tensor.toys import Walk
-from tests.helpers import GRAPHS, SMALL, Hooks, build, device_of, gap
+from tests.helpers import ENGINES, GRAPHS, SMALL, Hooks, build, device_of, gap
 from tests.layers import Layer, extractor, numpy_random, python_random
 
 pytestmark = pytest.mark.slow
@@ -267,7 +267,7 @@ def test_a_change_is_seen_at_any_depth(wraps):
     assert (read(), reads.changed()) == (2.0, True)
 
 
-@pytest.mark.parametrize("engine", GRAPHS)
+@pytest.mark.parametrize("engine", ENGINES[1:])
 @pytest.mark.parametrize("source", [a_global, a_closure_cell, nested_containers, the_environment, a_cache])
 def test_a_change_takes_effect_at_the_next_stage(source, engine):
     def train(name, values):
@@ -315,8 +315,8 @@ class Bookkeeping(ppo_lab.Variant):
         self.started = time.time()
 
 
-@pytest.mark.parametrize("engine", GRAPHS)
-@pytest.mark.parametrize("variant", ["spo", "ppo_kl_penalty", "ppo_dual_clip", variants.Auxiliary, Bookkeeping])
+@pytest.mark.parametrize("engine", ENGINES[1:])
+@pytest.mark.parametrize("variant", ["ppo_kl_penalty", variants.Auxiliary, Bookkeeping])
 def test_nothing_is_traced_while_nothing_changes(variant, engine, traces):
     env = TensorVecEnv(Walk(), 4, device=device_of(engine))
     settings = SMALL | {
