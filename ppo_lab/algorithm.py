@@ -36,11 +36,13 @@ from ppo_lab.runs.old_pickles import under_old_names, with_new_names
 from ppo_lab.runs.recorder import RunOptions, RunRecorder
 from ppo_lab.runs.resuming import continue_training, reopen
 from ppo_lab.runs.saving import prepare_loading
+from ppo_lab.runs.start import Start
 from ppo_lab.settings.rules import arguments_of, as_number
 from ppo_lab.settings.schema import OWN_SETTINGS, SCHEDULES, check_settings
 from ppo_lab.training.iteration import run_iteration
 from ppo_lab.training.rollout.callbacks import Locals
 from ppo_lab.training.sb3_loop import needs_sb3s_learn, warn_of_untested_version
+from ppo_lab.utils import seeding
 from ppo_lab.variant.combined import CombinedVariant
 from ppo_lab.variant.loading import VariantSpec
 
@@ -70,6 +72,8 @@ class PPO(Sb3PPO):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = POLICIES
+    _lab_needs_masks: ClassVar[bool] = True
+    """Whether `predict` refuses to go without the masks that the model trained with."""
 
     variant: VariantSpec
     variant_kwargs: dict[str, Any] | None
@@ -183,7 +187,7 @@ class PPO(Sb3PPO):
         options = RunOptions(checkpoint_seconds, checkpoint_steps, eval_episodes, eval_every, log_interval, tb_log_name)
         if self.env is None:
             raise UsageError("The model has no environment. Pass one to load, or call set_env.")
-        parts, given_callback = self._lab_parts, callback
+        parts = self._lab_parts
         parts.check_ready(self)
         parts.loop().announce(print if self.verbose >= 1 else None)
         if needs_sb3s_learn(self, parts.bases(), records=run_dir is not None):
@@ -191,11 +195,14 @@ class PPO(Sb3PPO):
             return super().learn(*passed)
         trainer, recorder = parts.trainer, parts.recorder_for(self, run_dir, reset_num_timesteps, options, eval_env)
         trainer.parallel.start(self, trainer.weights())
+        if recorder:
+            recorder.describe(self, callback, parts.start)
+        parts.start.note_training(self, callback)
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
         iteration = 0
-        with recorder.recording(self, options, eval_env, given_callback) if recorder else nullcontext():
+        with seeding.training(self.device), recorder.recording(self, options, eval_env) if recorder else nullcontext():
             callback.on_training_start(Locals(locals()), globals())
             while self.num_timesteps < total_timesteps:
                 iteration += 1
@@ -207,6 +214,7 @@ class PPO(Sb3PPO):
                     recorder.end_iteration(self, logged)
             callback.on_training_end()
         trainer.warn_of_untrained_parameters()
+        parts.saver.carried.remember(self.env)
         return self
 
     def collect_rollouts(
@@ -233,6 +241,8 @@ class PPO(Sb3PPO):
         For a batch of observations, hybrid actions come as an array with one action each, as a `VecEnv` takes them.
         """
         parts = self._lab_parts
+        if action_masks is None and self.action_masks:
+            action_masks = parts.predictor.missing_masks(observation, self._lab_needs_masks)
         arguments = observation, state, episode_start, deterministic, action_masks
         return parts.predictor.predict(self, parts.trainer.translation, *arguments)
 
@@ -249,7 +259,8 @@ class PPO(Sb3PPO):
         """Write a file that SB3 or sb3-contrib loads too, if it can act alike. Under torchrun, rank 0 writes."""
         if ranks().rank == 0 or not isinstance(path, (str, os.PathLike)):
             parts = self._lab_parts
-            parts.saver.save(self, parts.trainer, path, partial(super().save, exclude=exclude, include=include))
+            sb3_save = partial(super().save, exclude=exclude, include=include)
+            parts.saver.save(self, parts.trainer, parts.start, path, sb3_save)
 
     @classmethod
     def load(
@@ -262,20 +273,33 @@ class PPO(Sb3PPO):
         force_reset: bool = True,
         **kwargs: Any,
     ) -> Self:
-        """As SB3's. Keywords override saved settings. A variant that came from a path or a class needs `variant=`."""
+        """As SB3's. Keywords override saved settings. A variant that came from a path or a class needs `variant=`.
+
+        `env` gets the saved state of its wrappers, and is put under `VecNormalize` if the model's was.
+        """
         extras = read_extras(path, custom_objects)
         keywords, variant, saver = prepare_loading(extras, device, custom_objects, kwargs)
         keywords["_lab_parts"] = Parts(PPO, variant, device, saver)  # SB3 sets the keywords as attributes
-        with under_old_names():
+        saver.carried.read(path, extras)
+        env = env if env is None else saver.carried.given_to(cls._wrap_env(env))
+        with under_old_names(), seeding.loading():
             model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **keywords)
-        saver.finish_loading(model, model._lab_parts.trainer, variant_was_given=kwargs.get("variant") is not None)
-        saver.warn_of_missing_normalizer(model, path)
+        saver.finish_loading(model, model._lab_parts.trainer, kwargs)
+        model._lab_parts.start = Start(model, path, extras)
+        saver.carried.warn_of_other_inputs(model.env, has_trained=model.num_timesteps > 0)
         return model
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """As SB3's. If the model was loaded without an environment, this one is treated as `load` would have."""
+        carried = self._lab_parts.saver.carried
+        super().set_env(carried.given_to(self._wrap_env(env, self.verbose)) if self.env is None else env, force_reset)
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
         """As SB3's. From a file, it also sets the variant's tensors and optimizers."""
         parts = self._lab_parts
         parts.saver.set_parameters(self, parts.trainer, load_path_or_dict, exact_match, device, super().set_parameters)
+        if not isinstance(load_path_or_dict, dict):
+            parts.start = Start(self, load_path_or_dict, read_extras(load_path_or_dict))
 
     @classmethod
     def resume(

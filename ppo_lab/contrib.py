@@ -18,6 +18,8 @@ from ppo_lab.settings.rules import arguments_of
 class MaskablePPO(PPO):
     """sb3-contrib's `MaskablePPO`, on our loop. It also takes the keywords of `ppo_lab.PPO`."""
 
+    _lab_needs_masks = False
+
     def __init__(
         self,
         policy: Any,

@@ -19,6 +19,7 @@ from ppo_lab.runs.folder import RunFolder
 from ppo_lab.runs.model import WholeModel
 from ppo_lab.runs.recorder import RunOptions, RunRecorder
 from ppo_lab.runs.saving import ModelSaver
+from ppo_lab.runs.start import Start
 from ppo_lab.settings.schema import check_own_settings
 from ppo_lab.training.loops import Loop, select_loop
 from ppo_lab.training.trainer import Trainer
@@ -31,6 +32,7 @@ class Parts:
 
     trainer: Trainer
     predictor: Predictor
+    start: Start
     recorder: RunRecorder | None
     """Writes the run folder of the latest `learn(run_dir=...)`."""
     command: dict[str, Any]
@@ -61,6 +63,7 @@ class Parts:
         )
         variant.setup(model.policy)
         self._attach(model, PhaseOptimizers(model.policy, variant.original_policy.parameters, variant.held_after_setup))
+        self.start = Start(model)
         self.loop()  # raises if a custom buffer rules out a setting
 
     def loop(self, buffer: RolloutBuffer | None = None) -> Loop:
@@ -109,7 +112,9 @@ class Parts:
 
     def state_for_copy(self) -> dict[str, Any]:
         """What a copy of the model keeps. The rest holds memory addresses, closures or open files, and is made anew."""
-        kept = {name: value for name, value in vars(self).items() if name in ("variant", "saver") or name[0] == "_"}
+        kept = {
+            name: value for name, value in vars(self).items() if name in ("variant", "saver", "start") or name[0] == "_"
+        }
         if not hasattr(self, "trainer"):
             return kept
         return kept | {"optimizers": self.trainer.optimizers, "lstm_states": self.trainer.collection.lstm_states}

@@ -1,10 +1,15 @@
 """`PPO.predict`: from an environment's observations, and any masks, to its actions."""
 
+import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3.common.callbacks import EvalCallback
+from stable_baselines3.common.evaluation import evaluate_policy
 
+from ppo_lab.envs.masks import MaskReader, offers_masks
 from ppo_lab.errors import UsageError
 from ppo_lab.policy.building import is_recurrent
 from ppo_lab.policy.masking import MaskCheck, call_with_masks
@@ -20,6 +25,23 @@ class Predictor:
 
     def __init__(self) -> None:
         self._dropped: tuple[object, State] = None, None
+        self._reader: tuple[object, MaskReader] | None = None
+
+    def missing_masks(self, observations: Any, is_needed: bool) -> np.ndarray | None:
+        """For a `predict` that was given none. SB3's `EvalCallback` never passes any, so they are read for it."""
+        loop = _loop_of_eval_callback()
+        if loop is not None and (is_needed or offers_masks(loop["env"])):
+            if self._reader is None or self._reader[0] is not loop["episode_counts"]:  # another evaluation has begun
+                self._reader = loop["episode_counts"], MaskReader(loop["env"])
+            else:
+                self._reader[1].note_step(loop["infos"], loop["dones"])
+            return self._reader[1].read(observations, "in EvalCallback")
+        if is_needed:
+            raise UsageError(
+                "This model acts under action masks, so predict needs action_masks=. To evaluate it, use the "
+                "evaluate_policy of sb3_contrib.common.maskable.evaluation."
+            )
+        return None
 
     def predict(
         self,
@@ -52,6 +74,15 @@ class Predictor:
         if carries:
             self._dropped = episode_start, state
         return translation.to_env(actions), state
+
+
+def _loop_of_eval_callback() -> Mapping[str, Any] | None:
+    """The variables of SB3's `evaluate_policy`, if an `EvalCallback` is running it in this thread."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not evaluate_policy.__code__:
+        frame = frame.f_back
+    caller = frame and frame.f_back and frame.f_back.f_locals.get("self")
+    return frame.f_locals if frame is not None and isinstance(caller, EvalCallback) else None
 
 
 def _checked_masks(model: WholeModel, given: Any, n: int) -> torch.Tensor:

@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 LIBRARIES = ("ppo_lab", "torch", "stable_baselines3", "sb3_contrib", "numpy", "gymnasium")
+INSTALLED = frozenset({"site-packages", "dist-packages"})
 # The classes of these modules run only their own code. Others of torch's wrap the user's, as TorchScript's do.
 _PLAIN_MODULES = (
     *("torch.nn.modules.", "torch.optim.", "torch.distributions."),
@@ -33,6 +34,12 @@ def is_users_file(filename: str) -> bool:
     in_stdlib = path.is_relative_to(sysconfig.get_path("stdlib")) and "site-packages" not in path.parts
     generated = filename.startswith("<frozen")
     return not (in_stdlib or generated or any(path.is_relative_to(root) for root in _library_roots()))
+
+
+@cache
+def is_own_file(filename: str) -> bool:
+    """Whether a file is the user's, and not part of an installed package either."""
+    return is_users_file(filename) and INSTALLED.isdisjoint(Path(filename).parts)
 
 
 def patched_method(instance: object, only: Iterable[str] | None = None) -> str | None:

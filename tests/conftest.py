@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -67,6 +68,22 @@ def here(tmp_path, monkeypatch):
     """Work in an empty folder."""
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def sweeps_here(monkeypatch):
+    """Sweeps and searches train in this process. Returns the folder of each run that they train."""
+    from ppo_lab.cli.sweeping.jobs import JobStatus, run_job
+
+    folders = []
+
+    def run(jobs):
+        folders.extend(job.folder for job in jobs)
+        return (JobStatus(job, None, run_job(job, 1, lambda steps: None)) for job in jobs)
+
+    monkeypatch.setattr("ppo_lab.cli.sweeping.launch.runner_for", lambda own: run)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return folders
 
 
 @pytest.fixture

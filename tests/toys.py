@@ -153,3 +153,15 @@ class Matching(gym.Env):
 
     def step(self, action):
         return self.state, 1.0 if action == self.state else -1.0, True, False, {}
+
+
+class Careless(Noise):
+    """It draws from NumPy's global generator, already in its constructor."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = np.random.rand()
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.scale * np.random.rand(), *rest

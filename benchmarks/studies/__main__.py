@@ -2,9 +2,9 @@
 
 import sys
 
-from benchmarks.studies.sweeps import contrib, tuned, variants
+from benchmarks.studies.sweeps import contrib, robots, tuned, variants
 
 if __name__ == "__main__":
-    studies = {study.__name__: study for study in (variants, tuned, contrib)}
+    studies = {study.__name__: study for study in (variants, tuned, robots, contrib)}
     for chosen in sys.argv[1:] or studies:
         studies[chosen]()

@@ -84,8 +84,10 @@ def main() -> None:
 
     rows, judged = [], []
     for name, draw in (DRAWS | {"`auc` of noisy curves": drawn_from(areas(np.random.default_rng(0), 10_000))}).items():
-        across = zip(*(coverage_across(draw, seeds, TRIALS) for seeds in SEEDS), strict=True)
-        rows.append((name, cell(coverage(draw, seeds, 10 * TRIALS) for seeds in SEEDS), *map(cell, across)))
+        alone = min(coverage(draw, seeds, 10 * TRIALS) for seeds in range(verdicts.SEEDS_FOR_INTERVAL, 21))
+        across = np.array([coverage_across(draw, seeds, TRIALS) for seeds in range(1, 21)])
+        shown = across[aggregate.SEEDS_FOR_INTERVALS - 1 :]
+        rows.append((name, *(cell([share], 1) for share in (alone, *shown[:, :2].min(0), across[:, 2].min()))))
         false, true = (zip(*(winners(draw, seeds, TRIALS, x) for seeds in SEEDS), strict=True) for x in (0, 1))
         judged.append((name, *(cell(each, 1) for each in false), *map(cell, true)))
     header = ("returns", "IQM", "IQM across three", "probability of improvement", "profile")

@@ -45,10 +45,8 @@ PUBLISHED = {
     "MountainCar-v0": -110.4,
     "MountainCarContinuous-v0": 88.3,
     "Pendulum-v1": -172,
-    "HalfCheetah-v5": 5819,
-    "Hopper-v5": 2410,
-    "Swimmer-v5": 282,
 }
+ROBOTS = ("Walker2d-v5", "LunarLander-v3", "HalfCheetah-v5", "Swimmer-v5", "Hopper-v5", "Ant-v5")
 PUBLISHED_FOR_CONTRIB = {
     "studies.tasks:CartPoleNoVel-v1": "500",
     "studies.tasks:PendulumNoVel-v1": "-218",
@@ -114,11 +112,25 @@ def reached(preset: str, env: str, seeds: int) -> list[object]:
 
 
 def tuned() -> None:
-    rows = [
-        (*reached("tuned", env, 2 if env.startswith("HalfCheetah") else 5), f"{published:,}")
-        for env, published in PUBLISHED.items()
-    ]
+    rows = [(*reached("tuned", env, 5), f"{published:,}") for env, published in PUBLISHED.items()]
     publish("tuned", table((*REACHED, "RL Zoo"), rows), "presets.md")
+
+
+def robots() -> None:
+    """RL Zoo's values beside the defaults with `--normalize`. For Ant, its values are those."""
+    zoo = ROOT / "benchmarks" / "studies" / "zoo.yml"
+    sides = {"zoo": f"--preset {os.path.relpath(zoo)}", "defaults": "--normalize --total-timesteps 1e6"}
+    rows = []
+    for env in ROBOTS:
+        names = [name for name in sides if name == "defaults" or env in zoo.read_text()]
+        lines = (f"--env {env} {sides[name]} --name {name} --seeds 3 --eval-episodes 50" for name in names)
+        found = {row["arm"].partition(",")[0]: row for row in compared(f"robots/{env}", *lines)}
+        texts = {
+            name: "{:,.0f} ({:,.0f} to {:,.0f})".format(*(float(row[x]) for x in ("mean", "min", "max")))
+            for name, row in found.items()
+        }
+        rows.append((env, texts.get("zoo", "the same"), texts["defaults"]))
+    publish("robots", table(("", "RL Zoo's values", "the defaults with `--normalize`"), rows), "presets.md")
 
 
 def contrib() -> None:

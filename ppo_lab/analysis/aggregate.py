@@ -13,7 +13,7 @@ from ppo_lab.analysis.verdicts import LEVEL, Estimate, Verdict, holm, t_factor
 
 Scores = Sequence[np.ndarray]
 
-FEWEST_SEEDS = 3
+FEWEST_SEEDS, SEEDS_FOR_INTERVALS = 3, 10
 THRESHOLDS = np.linspace(0, 1, 101)
 _PERMUTATIONS, _RESAMPLES = 9999, 1000
 
@@ -32,7 +32,7 @@ def interquartile_mean(scores: Scores) -> Estimate:
     """
     pooled, sizes, rng = np.concatenate(scores), np.array([len(each) for each in scores]), np.random.default_rng(0)
     weights, half = np.repeat(1 / (len(sizes) * sizes), sizes), np.nan
-    if sizes.min() > 1:
+    if sizes.min() >= SEEDS_FOR_INTERVALS:
         resampled = np.hstack([rng.choice(each, (_RESAMPLES, len(each))) for each in scores])
         variances = np.array([each.var(ddof=1) / len(each) for each in scores]) / len(sizes) ** 2
         # Resampling n runs gives (n - 1) / n of the variance.
@@ -51,6 +51,8 @@ def probability_of_improvement(arm: Scores, baseline: Scores) -> Estimate:
     """
     pairs = list(zip(arm, baseline, strict=True))
     found = float(np.mean([(np.sign(ours[:, None] - theirs).mean() + 1) / 2 for ours, theirs in pairs]))
+    if min(map(len, (*arm, *baseline))) < SEEDS_FOR_INTERVALS:
+        return Estimate(found, np.nan, np.nan)
     p, sizes = np.union1d(np.linspace(0, 1, 1001), [found]), [(len(ours), len(theirs)) for ours, theirs in pairs]
     overlap = (1 - p) / (2 - p) + p / (1 + p)
     variance = sum(p * (1 - p) * (1 + ((m + n) / 2 - 1) * overlap) / (m * n) for m, n in sizes) / len(sizes) ** 2
@@ -58,12 +60,12 @@ def probability_of_improvement(arm: Scores, baseline: Scores) -> Estimate:
 
 
 def performance_profile(scores: Scores) -> Estimate:
-    """The share of runs that reach each of `THRESHOLDS`, with Wilson's interval."""
+    """The share of runs that reach each of `THRESHOLDS`, with Clopper and Pearson's interval."""
     share = np.mean([(each[:, None] >= THRESHOLDS).mean(axis=0) for each in scores], axis=0)
     n = len(scores) ** 2 / sum(1 / len(each) for each in scores)
-    pull = stats.norm.isf(LEVEL / 2) ** 2 / n
-    centre, half = (share + pull / 2) / (1 + pull), np.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
-    return Estimate(share, (centre - half).clip(0, share), (centre + half).clip(share, 1))
+    reached, missed = n * share, n * (1 - share)
+    low, high = stats.beta.ppf(LEVEL / 2, reached, missed + 1), stats.beta.isf(LEVEL / 2, reached + 1, missed)
+    return Estimate(share, np.nan_to_num(low, nan=0), np.nan_to_num(high, nan=1))
 
 
 def _permutation_test(arm: Scores, baseline: Scores) -> tuple[float, float]:

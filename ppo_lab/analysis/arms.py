@@ -10,16 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from ppo_lab.analysis.names import short_names
-from ppo_lab.analysis.run import Run
+from ppo_lab.analysis.run import Run, lowest_score
 from ppo_lab.errors import UsageError
-from ppo_lab.runs.config import IGNORED_IN_ARM, digest, flatten, is_number
-from ppo_lab.runs.sources import stored_sources
+from ppo_lab.runs.config import IGNORED_IN_ARM, flatten, is_number
+from ppo_lab.runs.record import arm_hash
 from ppo_lab.settings.schema import SETTINGS
+from ppo_lab.utils.fingerprints import hash_of
+
+_CHANGE_NO_TASK = {"ppo_lab", "python", "stable_baselines3", "sb3_contrib", "torch", "numpy", "numba", "scipy"}
 
 
 @dataclass
 class Arm:
-    """The runs on one environment that have the same variant's code and the same settings."""
+    """The runs on one environment whose records differ only in their seeds."""
 
     name: str
     runs: list[Run]
@@ -28,6 +31,8 @@ class Arm:
     """What a run's score is: a key of `METRICS`."""
     label: str = ""
     """A short name, for tables and figures."""
+    worst: float | None = None
+    """The score of a run that diverged: the `lowest_score` on this environment."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -42,7 +47,8 @@ class Arm:
 
     @property
     def scores(self) -> list[float]:
-        return [score for run in self.runs if (score := run.score(self.metric)) is not None]
+        scores = (self.worst if run.has_diverged else run.score(self.metric) for run in self.runs)
+        return [score for score in scores if score is not None]
 
     @property
     def problems(self) -> Counter[str]:
@@ -56,22 +62,29 @@ def group(runs: Sequence[Run], metric: str = "final") -> tuple[dict[str, list[Ar
     """Group runs into the arms of each environment. Also returns warnings, such as of runs that share a seed."""
     seeds: dict[tuple[str, str], dict[Any, Run]] = defaultdict(dict)
     hashes, notes = _arm_hashes(runs)
-    for run in sorted(runs, key=lambda run: run.score(metric) is None):
+    for run in sorted(runs, key=lambda run: (run.score(metric) is None, not run.has_diverged)):
         settings = run.config["settings"]
         known = seeds[str(settings.get("env")), hashes[run.folder]]
         first = known.setdefault(run.folder if settings["seed"] is None else (settings["seed"], run.env_seed), run)
         if first is not run:
             notes.append(f"Counted once: {run.folder} has the settings and the seed of {first.folder}.")
+    if lost := sum(run.record.lost_statistics for run in runs) * (metric == "final"):
+        notes.append(f"No final return: {lost} older runs were evaluated without NormalizeObservation's statistics.")
     arms: dict[str, list[Arm]] = defaultdict(list)
-    for (env, arm_hash), found in sorted(seeds.items()):
+    for (env, its_hash), found in sorted(seeds.items()):
         name = min((_name(run.folder) for run in found.values()), key=len)
-        arms[env].append(Arm(name, list(found.values()), arm_hash, metric))
+        arms[env].append(Arm(name, list(found.values()), its_hash, metric))
     for env, each in arms.items():
         names = Counter(arm.name for arm in each)
+        counted = [run for arm in each for run in arm.runs]
+        worst = lowest_score(counted, metric) if any(run.has_diverged for run in counted) else None
+        if worst is not None:
+            notes.append(f"On {env}, a run that diverged counts as the worst score, {worst:.6g}.")
         for arm in each:
+            arm.worst = worst
             arm.name += f" ({arm.hash[:6]})" if names[arm.name] > 1 else ""
         each.sort(key=lambda arm: arm.name)
-        notes += [note for arm in each if (note := _note_on_corrections(arm))]
+        notes += [note for arm in each for note in (_note_on_corrections(arm), _note_on_versions(arm)) if note]
         if sharing := [arm.name for arm in each if _shares_seeds(arm.runs)]:
             notes.append(
                 f"Not independent: on {env}, runs of {'; '.join(sharing)} share seeds of weights or environments, "
@@ -89,14 +102,15 @@ def baseline_among(arms: Sequence[Arm], name: str | None) -> Arm:
 
     def rank(arm: Arm) -> tuple[int, ...]:
         changed = sum(value != SETTINGS[key].default for key, value in arm.settings.items() if key in SETTINGS)
-        return arm.name != name, arm.settings.get("variant") != "ppo", arm.name.count(","), changed, len(arm.name)
+        more = len(arm.runs[0].record.shown())
+        return arm.name != name, arm.settings.get("variant") != "ppo", more, arm.name.count(","), changed, len(arm.name)
 
     return min(arms, key=rank)
 
 
 def differences(arms: Sequence[Arm]) -> list[dict[str, str]]:
     """For each arm, the settings that are not the same in all."""
-    settings = [arm.settings for arm in arms]
+    settings = [arm.settings | arm.runs[0].record.shown() for arm in arms]
     names = dict.fromkeys(name for each in settings for name in each)
     # A run from before a flag existed has that flag's default.
     defaults = {name: SETTINGS[name].default for name in names if name in SETTINGS}
@@ -105,7 +119,7 @@ def differences(arms: Sequence[Arm]) -> list[dict[str, str]]:
     if "normalize" in differing or "frame_stack" in differing:  # these say the same, and more
         differing = [name for name in differing if name != "vec_wrappers"]
     shown = [{name: each.get(name, "") for name in differing} for each in texts]
-    if len({tuple(each.values()) for each in shown}) < len(shown):  # then the variants' sources differ
+    if len({tuple(each.values()) for each in shown}) < len(shown):  # then the user's code differs
         shown = [each | {"source": arm.hash[:6]} for each, arm in zip(shown, arms, strict=True)]
     return shown
 
@@ -113,30 +127,40 @@ def differences(arms: Sequence[Arm]) -> list[dict[str, str]]:
 def _arm_hashes(runs: Sequence[Run]) -> tuple[dict[Path, str], list[str]]:
     """The hash of each run's arm, by its folder, and warnings.
 
-    It is computed from the run's copies of its sources, since another release may have written the stored hash. That
-    one serves only if a copy is missing. Settings at their defaults are left out, so a run from before a setting
-    existed joins those that have its default.
+    It is computed from the run's record, since another release may have written the stored hash.
     """
-    bases: dict[Path, str] = {}
-    imports: dict[Path, tuple[str, ...]] = {}
+    bases, details = ({run.folder: getattr(run.record, part) for run in runs} for part in ("basis", "details"))
+    seeds_from: dict[tuple[str, str], set[Any]] = defaultdict(set)
     for run in runs:
-        if (sources := stored_sources(run.folder, run.config)) is None:
-            bases[run.folder], imports[run.folder] = run.config["arm"], ()
-            continue
-        settings = run.config["settings"].items()
-        changed = {name: value for name, value in settings if name not in SETTINGS or value != SETTINGS[name].default}
-        bases[run.folder] = digest(changed, sources.variants_code())
-        if sources.imports is not None:
-            imports[run.folder] = tuple(sources.imports_code())
-    versions: dict[str, set[tuple[str, ...]]] = defaultdict(set)
-    for folder, code in imports.items():
-        versions[bases[folder]].add(code)
+        if weights := run.record.start(is_shared=True):
+            seed = run.config["settings"]["seed"]
+            seeds_from[bases[run.folder], weights].add(run.folder if seed is None else seed)
+    starts = {
+        run.folder: run.record.start(len(seeds_from[bases[run.folder], run.record.start(True) or ""]) > 1)
+        for run in runs
+    }
+    versions: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
     notes = []
-    for folder in [folder for folder in bases if folder not in imports and len(versions[bases[folder]]) == 1]:
-        [imports[folder]] = versions[bases[folder]]
-        if imports[folder]:
-            notes.append(f"Assumed the same: {folder} has no copy of the modules that its variant imports.")
-    return {folder: digest({}, [base, *imports.get(folder, ())]) for folder, base in bases.items()}, notes
+    for folder in sorted((each for each in bases if starts[each] is None), key=lambda each: -len(details[each])):
+        known, own = versions[bases[folder]], details[folder]
+        if (
+            len(fitting := [each for each in known.values() if len(each) > len(own) and own.items() <= each.items()])
+            == 1
+        ):
+            if any(each for name, each in fitting[0].items() if name not in own):
+                notes.append(f"Assumed the same: {folder} is from a release that kept no copy of some of its code.")
+            details[folder] = fitting[0]  # an older run joins the only experiment that it can be
+        known[hash_of(details[folder])] = details[folder]
+    return {folder: arm_hash(bases[folder], details[folder], starts[folder]) for folder in bases}, notes
+
+
+def _note_on_versions(arm: Arm) -> str | None:
+    """A note if the arm's runs had other versions of a simulator. The numerical libraries change only the rounding."""
+    found = [run.config["versions"] for run in arm.runs if isinstance(run.config.get("versions"), dict)]
+    names = {name for each in found for name in each} - _CHANGE_NO_TASK
+    mixed = {name: sorted({str(each[name]) for each in found if name in each}) for name in sorted(names)}
+    listed = "; ".join(f"{name} {' and '.join(each)}" for name, each in mixed.items() if len(each) > 1)
+    return f"Mixed versions: the runs of {arm.name} had {listed}." if listed else None
 
 
 def _note_on_corrections(arm: Arm) -> str | None:
@@ -144,7 +168,7 @@ def _note_on_corrections(arm: Arm) -> str | None:
     older = [run for run in arm.runs if "variant_imports" not in run.config]
     if not 0 < len(older) < len(arm.runs):
         return None
-    sources = stored_sources(older[0].folder, older[0].config)
+    sources = older[0].record.code
     if older[0].config["settings"].get("atari") not in (None, False):
         fault = "evaluated Atari games without pressing FIRE after a lost life"
     elif sources is not None and any("def setup(" in text for text in sources.variants.values()):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppo_lab.analysis.arms import Arm
-from ppo_lab.analysis.run import POINTS
+from ppo_lab.analysis.run import POINTS, Run
 from ppo_lab.analysis.verdicts import Estimate, interquartile_mean
 
 # Columns of a run's episodes, with their names in curves.csv.
@@ -21,15 +21,31 @@ class Curve(NamedTuple):
     places: np.ndarray
     """The end of each stretch whose episodes make a point."""
     returns: Estimate
+    lowest: np.ndarray
+    highest: np.ndarray
 
 
 def curves_of(arm: Arm) -> list[Curve]:
-    """One for each of `AXES`, from where every run has ended an episode to the end of the shortest run."""
+    """One for each of `AXES`, from where every run has ended an episode to the end of the shortest run.
+
+    A run that diverged stays at the worst score from then on.
+    """
     runs, found = [run for run in arm.scored or arm.runs if len(run.episodes)], []
+    diverged = [run for run in arm.runs if run.has_diverged and arm.scored and arm.worst is not None]
     for axis in AXES if runs else ():
         end = min(run.episodes[axis].max() for run in runs)
         places = np.linspace(0, end, POINTS + 1)[1:]
         shown = places >= min(end, max(run.episodes[axis].min() for run in runs))
-        returns = interquartile_mean(np.array([run.curve(axis, end)[shown] for run in runs]))
-        found.append(Curve(arm, axis, len(runs), places[shown], returns))
+        rows = [run.curve(axis, end) for run in runs] + [_until_diverged(run, arm, axis, places) for run in diverged]
+        returns = np.array(rows)[:, shown]
+        found.append(
+            Curve(arm, axis, len(rows), places[shown], interquartile_mean(returns), returns.min(0), returns.max(0))
+        )
     return found
+
+
+def _until_diverged(run: Run, arm: Arm, axis: str, places: np.ndarray) -> np.ndarray:
+    worst = np.full(POINTS, arm.worst)
+    return (
+        np.where(places <= run.episodes[axis].max(), run.curve(axis, places[-1]), worst) if len(run.episodes) else worst
+    )

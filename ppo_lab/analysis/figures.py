@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -50,13 +51,19 @@ def draw_curves(envs: Mapping[str, Sequence[Curve]], styles: Styles) -> Figure:
     for panels, (env, curves) in zip(
         figure.subplots(len(envs), 2, squeeze=False, sharey="row"), shown.items(), strict=True
     ):
+        has_intervals = all(np.isfinite(curve.returns.low).all() for curve in curves)
         for curve in curves:
-            _draw_band(panels[list(AXES).index(curve.axis)], curve.places, curve.returns, styles.of(curve.arm.label))
+            band = curve.returns if has_intervals else Estimate(curve.returns.middle, curve.lowest, curve.highest)
+            _draw_band(panels[list(AXES).index(curve.axis)], curve.places, band, styles.of(curve.arm.label))
         counts = sorted({curve.runs for curve in curves} or {0})
         seeds = f"{counts[0]} to {counts[-1]} seeds" if counts[1:] else f"{counts[0]} seed{'s' * (counts[0] != 1)}"
         more = f", the first {_MOST_ARMS} arms" if len(curves) < len(envs[env]) else ""
         panels[0].set_title(f"{printable(env)[-40:]} ({seeds}{more})", loc="left")
-        panels[0].set(xlabel="environment steps", ylabel="training return (IQM, 95%)", xlim=(0, None))
+        panels[0].set(
+            xlabel="environment steps",
+            ylabel=f"training return (IQM, {'95%' if has_intervals else 'range'})",
+            xlim=(0, None),
+        )
         panels[0].xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(6))
         panels[1].set(xlabel="seconds", xlim=(0, None))
     lines = [Line2D([], [], **styles.of(label)) for label in labels]
@@ -74,16 +81,18 @@ def draw_aggregate(rows: Sequence[Row], profiles: Sequence[Estimate], styles: St
     figure = Figure(figsize=(_WIDTH, max(2.4, 0.9 + 0.2 * len(rows))), layout="constrained")
     figure.suptitle(f"Score: the {score}", fontsize=9)
     of_iqm, of_chance, of_profiles = figure.subplots(1, 3, width_ratios=(2, 2, 3))
+    has_intervals = all(np.isfinite(row["low"]) for row in rows)
+    iqm = ("iqm", "low", "high") if has_intervals else ("iqm", "min", "max")
     for place, (row, profile) in enumerate(zip(rows, profiles, strict=False)):
         style = styles.of(row["label"])
-        for panel, keys in ((of_iqm, ("iqm", "low", "high")), (of_chance, ("chance", "chance_low", "chance_high"))):
+        for panel, keys in ((of_iqm, iqm), (of_chance, ("chance", "chance_low", "chance_high"))):
             middle, *ends = map(row.get, keys)
             panel.plot(ends, [place] * 2, color=style["color"], linewidth=6, alpha=0.35, solid_capstyle="butt")
             panel.plot(middle, place, "o", color=style["color"], markersize=4, clip_on=False)
         _draw_band(of_profiles, THRESHOLDS, profile, style)
     limits = len(rows) - 0.5, -0.5
     of_iqm.set_yticks(range(len(rows)), [printable(row["label"]) for row in rows])
-    of_iqm.set(title="IQM", xlabel="normalised score", ylim=limits)
+    of_iqm.set(title=f"IQM ({'95%' if has_intervals else 'range'})", xlabel="normalised score", ylim=limits)
     of_chance.axvline(0.5, color="grey", linewidth=0.6, linestyle=":")
     of_chance.text(0.5, 0, "baseline", ha="center", va="center", backgroundcolor="white")
     of_chance.set(title="Improvement", xlabel="P(beats the baseline)", xlim=(0, 1), ylim=limits, yticks=[])

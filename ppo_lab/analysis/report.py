@@ -24,7 +24,7 @@ from ppo_lab.runs.files import atomic_write
 # The columns that a narrow terminal goes without, first to last.
 _OPTIONAL = ("steps/s", "gradient steps", "steps", "mean", "runs", "p", "seeds", "P(better)")
 _NEVER_LOST = ("P(better)", "p")  # these then go below the table
-_IN_LATEX = ("arm", "seeds", "runs", "IQM", "95% interval", "P(better)", "verdict", "p")
+_IN_LATEX = ("arm", "seeds", "runs", "IQM", "95% interval", "range", "mean", "P(better)", "verdict", "p")
 _OF_SUITE = ("aggregate.csv", "aggregate.tex", "profiles.csv", *(f"aggregate.{kind}" for kind in figures.FORMATS))
 
 
@@ -83,7 +83,7 @@ class Report:
         styles = figures.Styles([arm.label for arms in self._envs.values() for arm in arms])
         texts = {
             "arms.md": "\n".join([*parts, *(f"{markdown_text(note)}\n" for note in self._notes + self._methods)]),
-            "arms.tex": _latex(self._by_env, f"Score: the {self._score}."),
+            "arms.tex": _latex(self._by_env, f"Score: the {self._score}. p tests the mean."),
             "arms.csv": as_csv([{"env": env} | row for env, rows in self._rows.items() for row in rows]),
             "runs.csv": as_csv([row for env, arms in self._envs.items() for row in tables.run_rows(env, arms)]),
             "curves.csv": as_csv(
@@ -96,7 +96,7 @@ class Report:
             pairs = zip(suite.arms, profiles, strict=True)
             texts["profiles.csv"] = as_csv([row for arms, each in pairs for row in tables.profile_rows(arms[0], each)])
             texts["aggregate.csv"] = as_csv(self._suite_rows)
-            texts["aggregate.tex"] = _latex(self._across, f"Score: the {self._score}, normalised.")
+            texts["aggregate.tex"] = _latex(self._across, f"Score: the {self._score}, normalised. p tests the mean.")
             drawn["aggregate"] = figures.draw_aggregate(self._suite_rows, profiles, styles, self._score)
         out.mkdir(parents=True, exist_ok=True)
         if suite is None and (out / "profiles.csv").exists():  # they belong to the comparison that this one replaces

@@ -5,16 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from ppo_lab.errors import UsageError
 from ppo_lab.runs.config import STARTING, is_number, read_config
-from ppo_lab.runs.logs import read_episodes
+from ppo_lab.runs.logs import first_returns, read_episodes
+from ppo_lab.runs.record import Record
 
 METRICS = {"final": "final return", "auc": "mean return in training"}
-POINTS = 50
+POINTS, _FIRST_EPISODES = 50, 10
 # Why a run has no score, by its status.
 _OUTCOMES = {"diverged": "diverged", "failed": "failed", "running": "unfinished", "interrupted": "unfinished"}
 
@@ -30,6 +32,14 @@ class Run:
     def episodes(self) -> np.ndarray:
         """The first read opens episodes.csv."""
         return read_episodes(self.folder)
+
+    @cached_property
+    def record(self) -> Record:
+        return Record.read(self.folder, self.config)
+
+    @property
+    def has_diverged(self) -> bool:
+        return self.config["status"] == "diverged"
 
     @property
     def env_seed(self) -> int | None:
@@ -64,13 +74,22 @@ class Run:
 
     @property
     def _final_return(self) -> float | None:
-        return float(value) if is_number(value := self.config["evaluation"].get("return")) else None
+        value = self.config["evaluation"].get("return")
+        return float(value) if is_number(value) and not self.record.lost_statistics else None
 
     @cached_property
     def _auc(self) -> float | None:
         """Steps beyond the total that was asked for do not count, since a long last rollout would gain from them."""
         end = min(self.config["timesteps"], self.config["settings"]["total_timesteps"])
         return float(self.curve("timesteps", end).mean()) if len(self.episodes) else None
+
+
+def lowest_score(runs: Sequence[Run], metric: str) -> float | None:
+    """An untrained policy's return, or the worst of these runs' scores if that is lower. None if they have no score."""
+    if not (scores := [score for run in runs if (score := run.score(metric)) is not None]):
+        return None
+    first = [each for run in runs for each in first_returns(run.episodes, _FIRST_EPISODES)]
+    return min(*scores, fmean(first or scores))
 
 
 def read_runs(paths: Sequence[Path]) -> tuple[list[Run], list[str]]:

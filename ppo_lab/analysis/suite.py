@@ -2,15 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
 
 import numpy as np
 
 from ppo_lab.analysis.arms import Arm, baseline_among
-from ppo_lab.runs.logs import first_returns
-from ppo_lab.runs.sources import stored_sources
-
-_FIRST_EPISODES = 10
+from ppo_lab.analysis.run import lowest_score
 
 
 @dataclass(frozen=True)
@@ -56,10 +52,10 @@ def _range(arms: Sequence[Arm]) -> tuple[float, float]:
     With the worst score alone, mere noise between good runs would fill the whole scale.
     """
     scores = [score for arm in arms for score in arm.scores]
-    first = [each for arm in arms for run in arm.scored for each in first_returns(run.episodes, _FIRST_EPISODES)]
-    return min(*scores, fmean(first or scores)), max(scores)
+    lowest = lowest_score([run for arm in arms for run in arm.scored], arms[0].metric)
+    return min(scores if lowest is None else [*scores, lowest]), max(scores)
 
 
 def _code(arm: Arm) -> tuple[str, ...] | None:
-    sources = stored_sources(arm.runs[0].folder, arm.runs[0].config)
-    return None if sources is None else (*sources.variants_code(), *sources.imports_code())
+    code = arm.runs[0].record.code
+    return None if code is None else (*code.variants_code(), *code.imports_code())

@@ -17,7 +17,6 @@ from ppo_lab.analysis.verdicts import Estimate, Verdict, interquartile_mean, ver
 
 Row = dict[str, Any]
 _CAVEATS = {
-    "diverged": "among the runs that survived",
     "failed": "among the runs that survived",
     "stopped early": "with runs that stopped early",
 }
@@ -34,7 +33,7 @@ def arm_rows(arms: Sequence[Arm]) -> list[Row]:
         configs = [run.config for run in arm.scored or arm.runs]
         rates = [config["timesteps"] / config["seconds"] for config in configs if config["seconds"] > 0]
         rows.append(
-            {"arm": arm.name, "seeds": len(arm.scores), **_named(iqm, "iqm")}
+            {"arm": arm.name, "seeds": len(arm.scores), **_named(iqm, "iqm"), **_range(arm.scores)}
             | {
                 "mean": fmean(arm.scores) if arm.scores else math.nan,
                 "steps": round(fmean(config["timesteps"] for config in configs)),
@@ -57,6 +56,7 @@ def suite_rows(suite: Suite) -> list[Row]:
         chance = _UNKNOWN if own is baseline else aggregate.probability_of_improvement(own, baseline)
         rows.append(
             {"arm": arms[0].name, "runs": sum(map(len, own)), **_named(aggregate.interquartile_mean(own), "iqm")}
+            | _range(np.concatenate(own).tolist())
             | {"mean": fmean(map(fmean, own)), **_named(chance, "chance", "chance_")}
             | _judgement(verdict, arms, suite.arms[0])
         )
@@ -76,8 +76,8 @@ def run_rows(env: str, arms: Sequence[Arm]) -> list[Row]:
 
 def curve_rows(env: str, curve: Curve) -> Iterator[Row]:
     common = {"env": env, "arm": curve.arm.name, "runs": curve.runs, "axis": AXES[curve.axis]}
-    for place, *point in zip(curve.places, *curve.returns, strict=True):
-        yield common | {"x": float(place)} | _named(Estimate(*point), "iqm")
+    for place, lowest, highest, *point in zip(curve.places, curve.lowest, curve.highest, *curve.returns, strict=True):
+        yield common | {"x": float(place)} | _named(Estimate(*point), "iqm") | _range([lowest, highest])
 
 
 def profile_rows(arm: Arm, profile: Estimate) -> Iterator[Row]:
@@ -94,6 +94,7 @@ def for_reading(rows: Sequence[Row]) -> list[dict[str, str]]:
             return "" if math.isnan(value := row.get(name, math.nan)) else f"{value:z,.{decimals}f}"
 
         settings = {name.removeprefix(_SETTING): value for name, value in row.items() if name.startswith(_SETTING)}
+        runs = row["seeds"] if "seeds" in row else row["runs"]
         shown.append(
             {
                 "arm": row["label"],
@@ -102,9 +103,10 @@ def for_reading(rows: Sequence[Row]) -> list[dict[str, str]]:
                 "runs": text("runs", 0),
                 "IQM": text("iqm"),
                 "95% interval": text("low") and f"{text('low')} to {text('high')}",
+                "range": f"{text('min')} to {text('max')}" if not text("low") and runs > 1 else "",
                 "mean": text("mean"),
-                "P(better)": text("chance")
-                and f"{text('chance', 2)} ({text('chance_low', 2)} to {text('chance_high', 2)})",
+                "P(better)": text("chance", 2)
+                + (text("chance_low") and f" ({text('chance_low', 2)} to {text('chance_high', 2)})"),
                 "steps": text("steps", 0),
                 "gradient steps": text("gradient_steps", 0),
                 "steps/s": text("steps_per_second", 0),
@@ -118,6 +120,10 @@ def for_reading(rows: Sequence[Row]) -> list[dict[str, str]]:
 
 def _named(estimate: Estimate, name: str, prefix: str = "") -> Row:
     return dict(zip((name, f"{prefix}low", f"{prefix}high"), map(float, estimate), strict=True))
+
+
+def _range(scores: Sequence[float]) -> Row:
+    return {"min": float(min(scores, default=math.nan)), "max": float(max(scores, default=math.nan))}
 
 
 def _judgement(verdict: Verdict, arms: Sequence[Arm], baselines: Sequence[Arm]) -> Row:
@@ -137,5 +143,6 @@ def _judgement(verdict: Verdict, arms: Sequence[Arm], baselines: Sequence[Arm]) 
 def _decimals(rows: Sequence[Row]) -> int:
     """Enough for three digits of the largest IQM, and for the ends of the narrowest interval to differ."""
     largest = max((abs(row["iqm"]) for row in rows if abs(row["iqm"]) > 0), default=1)
-    narrowest = min((row["high"] - row["low"] for row in rows if row["high"] > row["low"]), default=1)
+    widths = (row["max"] - row["min"] if math.isnan(row["low"]) else row["high"] - row["low"] for row in rows)
+    narrowest = min((width for width in widths if width > 0), default=1)
     return min(12, max(0, 2 - math.floor(math.log10(largest)), -math.floor(math.log10(narrowest))))

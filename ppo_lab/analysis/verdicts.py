@@ -9,6 +9,8 @@ import numpy as np
 from scipy import stats
 
 LEVEL, FEWEST_SEEDS = 0.05, 5
+# With fewer seeds, a collapse too often goes unseen, and no interval within their range holds the truth often enough.
+SEEDS_FOR_INTERVAL = 8
 
 
 class Verdict(NamedTuple):
@@ -42,8 +44,9 @@ def interquartile_mean(values: np.ndarray) -> Estimate:
     """
     ordered, n = np.sort(values, axis=0), len(values)
     kept = ordered[n // 4 : n - n // 4]
-    if (h := len(kept)) < 2:
+    if n < SEEDS_FOR_INTERVAL:
         return Estimate.around(kept.mean(axis=0), np.nan, ordered[0], ordered[-1])
+    h = len(kept)
     yuens = t_factor(h - 1) * np.sqrt(ordered.clip(kept[0], kept[-1]).var(axis=0) * n / (h * (h - 1)))
     students = t_factor(n - 1) * np.sqrt(ordered.var(axis=0) / (n - 1))
     return Estimate.around(kept.mean(axis=0), np.maximum(yuens, students), ordered[0], ordered[-1])

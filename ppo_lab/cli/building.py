@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
@@ -13,6 +14,8 @@ from torch import nn
 
 from ppo_lab.algorithm import PPO, parts_of
 from ppo_lab.cli.run_spec import RunSpec
+from ppo_lab.cli.threads import on_threads
+from ppo_lab.construction import check_rollout_memory
 from ppo_lab.distributed import Ranks, ranks
 from ppo_lab.engines.eager import EagerUpdateStep
 from ppo_lab.envs.config import make_from_config
@@ -20,7 +23,9 @@ from ppo_lab.envs.make import make_env
 from ppo_lab.envs.masks import MaskReader
 from ppo_lab.errors import NeedsRealData, TrainingError, UsageError, describe, explained
 from ppo_lab.runs.describe import to_json
+from ppo_lab.runs.start import Start
 from ppo_lab.settings import readers, schema
+from ppo_lab.settings.rules import max_steps
 from ppo_lab.training.data_parallel import seed_environments
 from ppo_lab.training.sb3_loop import why_sb3_loop
 from ppo_lab.training.update.loop import Epoch, after_epoch
@@ -52,6 +57,7 @@ def build_env(spec: RunSpec) -> VecEnv:
     if settings["normalize"] is not False:  # returns are normalised with the model's own discount
         given = settings["normalize"] if isinstance(settings["normalize"], dict) else {}
         settings["normalize"] = {"gamma": spec.settings["gamma"]} | given
+    require_room(spec)
     with explained(f"the environment {spec.settings['env']}"):
         if spec.settings["remote"]:
             return _remote_env(spec, settings)
@@ -70,17 +76,19 @@ def build_model(spec: RunSpec, env: VecEnv) -> PPO:
         settings["policy_kwargs"] = (settings["policy_kwargs"] or {}) | networks
     if settings["batch_size"] == "all":
         settings["batch_size"] = settings["n_steps"] * env.num_envs
-    with explained("the model"):
+    with explained("the model"), on_threads(1):
         model = PPO(policy if policy.isidentifier() else load_object(policy), env, **settings)
     if init == "xavier":  # here and not in the policy's class, which plain SB3 must be able to load
         model.policy.apply(_xavier)
+        parts_of(model).start = Start(model)
     env_seed = spec.env_seed(env.num_envs * ranks().size)
     seed_environments(model, env_seed)
     from_flags: dict[str, Any] = {"env_seed": env_seed} | ({"init": init} if init == "xavier" else {})
     if spec.settings["callback"]:  # with their keywords
         from_flags["callback"] = to_json(spec.settings["callback"])
     callbacks = to_json(spec.given.get("callback", []))
-    parts_of(model).command.update(request=spec.request_hash, callback=callbacks, settings=from_flags)
+    parts_of(model).command.update(request=spec.request_hash, callback=callbacks, threads=spec.settings["threads"])
+    parts_of(model).command.update(settings=from_flags, provenance=spec.provenance)
     return model
 
 
@@ -96,6 +104,14 @@ def build_callbacks(named: Sequence[Any]) -> list[BaseCallback]:
                 raise UsageError(f"--callback {path} must make an SB3 callback, not {type(callback).__name__}.")
             callbacks.append(callback)
     return callbacks
+
+
+def require_room(spec: RunSpec) -> None:
+    """Refuse a rollout that cannot fit even with the smallest spaces, before its environments take minutes to make."""
+    settings, smallest = spec.settings, spaces.Box(0, 1, (1,), np.uint8)
+    is_on_gpu = settings["backend"] == "tensor" and settings["device"] != "cpu" and torch.cuda.is_available()
+    steps, place = max_steps(settings["n_steps"], settings["max_mult"]), torch.device("cuda" if is_on_gpu else "cpu")
+    check_rollout_memory(steps, settings["n_envs"], smallest, smallest, place)
 
 
 def _remote_env(spec: RunSpec, settings: dict[str, Any]) -> VecEnv:

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from ppo_lab.errors import UsageError, unknown
 from ppo_lab.settings.schema import Setting
+from ppo_lab.utils.user_modules import read_source
 from ppo_lab.variant.loading import declared_options, variant_files
-from ppo_lab.variant.user_modules import read_source
 
 
 class _Switches(argparse.Action):

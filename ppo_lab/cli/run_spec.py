@@ -14,12 +14,15 @@ from typing import Any
 
 from ppo_lab.errors import UsageError
 from ppo_lab.runs.config import digest, is_unused, read_config
-from ppo_lab.runs.sources import VariantCode, sources_of, stored_sources
+from ppo_lab.runs.record import Record
+from ppo_lab.runs.sources import RunCode, sources_of
 from ppo_lab.settings.schema import POLICY_KEYWORDS, REMOTE, RUN_OPTIONS, SETTINGS, Setting, check_flags
+from ppo_lab.utils.imports import include_working_directory
+from ppo_lab.utils.user_modules import forget_outdated, modules_named_in
 from ppo_lab.variant.loading import VariantSpec, find_variants
 
 # These flags may differ between the runs of one arm, so they are in neither a run's default name nor its hash.
-NOT_IN_RUN_NAME = {"seed", "env_seed", "name", "runs_dir", "progress", "verbose", "tensorboard_log"}
+NOT_IN_RUN_NAME = {"seed", "env_seed", "name", "runs_dir", "progress", "threads", "verbose", "tensorboard_log"}
 NOT_IN_RUN_NAME |= {setting.name for setting in (*RUN_OPTIONS, *REMOTE)}
 # The flags of the first release. Their values are always hashed, and a later flag's only where it is not the default.
 # So adding a flag changes no stored hash. Never add to this list.
@@ -46,10 +49,24 @@ class RunSpec:
 
     picked_seed: bool = False
     """Whether we chose the seed, and not the user."""
+    entry: str | None = None
+    """The name of the preset's entry that it uses."""
+    provenance: dict[str, Any] | None = None
+    """That of the command which asked for it."""
 
     @cached_property
-    def sources(self) -> VariantCode:
-        return sources_of(find_variants(self.settings["variant"]))
+    def sources(self) -> RunCode:
+        """The variant's code, and the user's modules that the flags name."""
+        from ppo_lab.runs.describe import to_json
+
+        include_working_directory()
+        values = [value for name, value in self.settings.items() if name not in {*NOT_IN_RUN_NAME, "preset", "variant"}]
+        forget_outdated(named := set(modules_named_in(to_json(values))))
+        return sources_of(find_variants(self.settings["variant"]), named)
+
+    @property
+    def preset_note(self) -> str | None:
+        return self.entry and f"Using the entry {self.entry} of the preset {self.settings['preset']}."
 
     @cached_property
     def request_hash(self) -> str:
@@ -88,9 +105,10 @@ class RunSpec:
         if is_unused(folder):
             return False
         config = read_config(folder)
-        stored, copies = config["settings"], stored_sources(folder, config) or self.sources
+        stored, copies = config["settings"], Record.read(folder, config).code or self.sources
         if (
             copies.changed_files(self.sources)
+            or any(change["what"] != "total_timesteps" for change in config.get("changes", ()))
             # The stored hash is of the run's own copies, in which a built-in variant may have other comments.
             or config["command"].get("request") not in (self.request_hash, self._request_hash_with(copies))
             or self.settings["env_seed"] not in (None, stored.get("env_seed", stored["seed"]))
@@ -98,7 +116,7 @@ class RunSpec:
             raise UsageError("It holds a run with other settings or another source. Move it, or pass --name.")
         return config["status"] in ("finished", "stopped")
 
-    def _request_hash_with(self, sources: VariantCode) -> str:
+    def _request_hash_with(self, sources: RunCode) -> str:
         from ppo_lab.runs.describe import to_json
 
         args = {name: value for name, value in self.settings.items() if name not in {*NOT_IN_RUN_NAME, "preset"}}
@@ -118,11 +136,11 @@ def make_run_spec(
     flags = dict(options) | SETTINGS
     if "env" not in given:
         raise UsageError("--env is missing. Name an environment, as in --env CartPole-v1.")
-    given, preset = dict(given), {}
+    given, preset, entry = dict(given), dict[str, Any](), None
     if (chosen := SETTINGS["preset"].read(given.get("preset"))) is not None:
         from ppo_lab.cli.presets.zoo import preset_values
 
-        preset = preset_values(chosen, given["env"], options, other_options)
+        entry, preset = preset_values(chosen, given["env"], options, other_options)
         flagged = SETTINGS["policy_kwargs"].read(given.get("policy_kwargs")) or {}
         preset = {name: value for name, value in preset.items() if POLICY_KEYWORDS.get(name) not in flagged}
     unflagged, read = ({name: flags[name].read(value) for name, value in each.items()} for each in (preset, given))
@@ -145,7 +163,9 @@ def make_run_spec(
         name = safe_name(",".join(["+".join(found.name for found in find_variants(variant)), *words]))
     elif not name.strip(". ") or re.search(r"[/\\\x00-\x1f]", name) or len(name.encode(errors="replace")) > 255:
         raise UsageError(f"--name must be the name of one folder, not {name!r}.")
-    return RunSpec(settings, name, {key: value for key, value in (preset | given).items() if key != "preset"})
+    return RunSpec(
+        settings, name, {key: value for key, value in (preset | given).items() if key != "preset"}, entry=entry
+    )
 
 
 def _word(name: str, value: Any, text: Any) -> str:
@@ -163,7 +183,8 @@ def _word(name: str, value: Any, text: Any) -> str:
 def safe_name(name: str) -> str:
     """Make a name into a single path component that is short enough for any file system."""
     name = re.sub(r"[^\w.+=,-]", "-", name).strip(".") or "-"
-    return name if len(name.encode()) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 7]}-{_digest(name)}"
+    start = name.encode()[: _LONGEST_NAME - 7].decode(errors="ignore")
+    return name if len(name.encode()) <= _LONGEST_NAME else f"{start}-{_digest(name)}"
 
 
 def _digest(text: str) -> str:

@@ -10,11 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from stable_baselines3.common.utils import set_random_seed
+
 from ppo_lab.algorithm import PPO, parts_of, record_into
 from ppo_lab.cli.building import build_callbacks, checked_model
 from ppo_lab.cli.presets.zoo import has_tuned
 from ppo_lab.cli.progress import recent_return, return_text
 from ppo_lab.cli.run_spec import RunSpec
+from ppo_lab.cli.threads import on_threads
 from ppo_lab.distributed import ranks
 from ppo_lab.errors import Diverged, UsageError
 from ppo_lab.runs.checkpoints import checkpoints_of
@@ -33,10 +36,14 @@ def train(spec: RunSpec, display: Display | None) -> None:
             spec = replace(spec, settings=spec.settings | {"seed": ranks().gather(claimed)[0]}, picked_seed=True)
         if ranks().rank == 0:
             require_unused(spec.folder)
+        stack.enter_context(on_threads(spec.settings["threads"]))
+        set_random_seed((spec.settings["seed"] + ranks().rank) % 2**32)  # for the constructors of the user's classes
         callbacks, total = build_callbacks(spec.settings["callback"]), spec.settings["total_timesteps"]
         model = stack.enter_context(checked_model(spec))
         if ranks().rank == 0 and spec.settings["preset"] is None and has_tuned(spec.settings["env"]):
             print("Settings without a flag are SB3's defaults. See docs/presets.md for what --preset tuned reaches.")
+        if ranks().rank == 0 and spec.preset_note:
+            print(spec.preset_note)
         with _reported(model, spec.folder, total, display):
             model.learn(total, callbacks or None, run_dir=spec.folder, **spec.pick(schema.RUN_OPTIONS))
 
@@ -58,14 +65,19 @@ def resume(
     if config["status"] == "finished" and total == config["settings"]["total_timesteps"]:
         print(f"{folder} has finished. To extend it, pass a larger --total-timesteps.")
         return
-    with reopen(PPO, record_into, folder, None, total, variant, allow_changed_variant, device, servers) as (
-        model,
-        recorder,
+    with (
+        on_threads(schema.SETTINGS["threads"].read(config["command"].get("threads", 1))),
+        reopen(PPO, record_into, folder, None, total, variant, allow_changed_variant, device, servers) as (
+            model,
+            recorder,
+        ),
     ):
         assert model.env is not None
         named = config["command"].get("callback") if callback is None else callback
         if callback is not None:
             stored = recorder.folder.config
+            if stored["settings"]["callback"] != to_json(callback):
+                recorder.note_change(model, "callback", stored["settings"]["callback"])
             stored["command"]["callback"] = stored["settings"]["callback"] = to_json(callback)
         with closing(model.env):
             callbacks = None if named is None else build_callbacks(schema.SETTINGS["callback"].read(named))

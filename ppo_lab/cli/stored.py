@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
@@ -10,14 +9,18 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ppo_lab.cli.threads import on_threads
 from ppo_lab.errors import MissingNormalizer, NewerFormat, UsageError, explained
 from ppo_lab.runs.config import read_config
+from ppo_lab.runs.copies import add_run_directory_to_path, code_as_trained
+from ppo_lab.runs.record import Record
 from ppo_lab.settings import readers
 from ppo_lab.settings.rules import COUNT, require
 from ppo_lab.settings.schema import STORED_REMOTE, Setting, check_settings, remote_keywords
+from ppo_lab.utils.fingerprints import Fingerprints
 
 if TYPE_CHECKING:
-    from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+    from stable_baselines3.common.vec_env import VecEnv
 
     from ppo_lab.algorithm import PPO
     from ppo_lab.runs.evaluation import Episode
@@ -38,49 +41,63 @@ def stored_run(args: Mapping[str, Any], renders: bool = False) -> Iterator[tuple
     """Yield the model, its environment with the saved normalisation frozen, and the first episode's seed."""
     require("--episodes", args["episodes"], COUNT)
     check_settings({"seed": args["seed"]})
-    config, model, normalizer = stored_policy(Path(args["run"]), args["best"], args["device"])
+    with stored_policy(Path(args["run"]), args["best"], args["device"]) as (record, model):
+        from ppo_lab.algorithm import parts_of
+        from ppo_lab.envs.config import for_evaluation, make_from_config
+        from ppo_lab.runs.evaluation import require_same_spaces, seed_for
 
-    from ppo_lab.envs.config import for_evaluation, make_from_config, normalizer_keywords
-    from ppo_lab.runs.evaluation import normalized_as, require_same_spaces, seed_for
+        config, learned = record.config, parts_of(model).saver.carried.learned
+        with explained("the environment"):
+            keywords = learned.normalizer and learned.normalizer["settings"]
+            env = make_from_config(for_evaluation(_env_config(config, args, keywords, renders), args["episodes"]))
+        with closing(env):
+            _require_fitting_env(record, env, is_another=args["env"] is not None)
+            require_same_spaces(model, env)
+            seed = seed_for(config["settings"]["seed"], args["episodes"]) if args["seed"] is None else args["seed"]
+            with learned.frozen_in(env), on_threads(config["command"].get("threads", 1)):
+                yield model, env, seed
 
-    with explained("the environment"):
-        keywords = normalizer and normalizer_keywords(normalizer)
-        env = make_from_config(for_evaluation(_env_config(config, args, keywords, renders), args["episodes"]))
-    with closing(env):
-        require_same_spaces(model, env)
-        seed = seed_for(config["settings"]["seed"], args["episodes"]) if args["seed"] is None else args["seed"]
-        with normalized_as(normalizer, env):
-            yield model, env, seed
 
+@contextmanager
+def stored_policy(folder: Path, best: bool, device: str) -> Iterator[tuple[Record, PPO]]:
+    """Yield a run's record and its newest or its best model, in a context that has its code as it trained."""
+    config, path = read_config(folder), folder / ("best_model.zip" if best else "model.zip")
 
-def stored_policy(folder: Path, best: bool, device: str) -> tuple[dict[str, Any], PPO, VecNormalize | None]:
-    """A run's config, its newest or its best model, and that model's normaliser."""
-    prefix = "best_" if best else ""
-    config, path = read_config(folder), folder / f"{prefix}model.zip"
+    from ppo_lab.algorithm import PPO, parts_of
+    from ppo_lab.runs.resuming import variant_as_trained
 
-    from ppo_lab.algorithm import PPO
-    from ppo_lab.envs.normalization import normalizer_from
-    from ppo_lab.runs.resuming import add_run_directory_to_path, variant_as_trained
-
-    newer = None if prefix else _newer_checkpoint(folder, path)
+    newer = None if best else _newer_checkpoint(folder, path)
     if newer is None and not path.is_file():
-        why = "it was not trained with --eval-every" if prefix else "it has not ended, and has no checkpoint"
+        why = "it was not trained with --eval-every" if best else "it has not ended, and has no checkpoint"
         raise UsageError(f"{folder} has no {path.name}: {why}.")
+    if (record := Record.read(folder, config)).lost_statistics:
+        raise UsageError(f"The release that wrote {folder} did not save the statistics of its NormalizeObservation.")
     add_run_directory_to_path(config)
-    with explained(f"the policy of {folder}"), warnings.catch_warnings(action="ignore", category=MissingNormalizer):
-        variant = variant_as_trained(folder, config)  # its `setup` may have changed the policy
-        model = PPO.load(path if newer is None else newer[0], device=device, variant=variant)
+    variant = variant_as_trained(folder, config)  # its `setup` may have changed the policy
+    with code_as_trained(folder, config):
+        with explained(f"the policy of {folder}"), warnings.catch_warnings(action="ignore", category=MissingNormalizer):
+            model = PPO.load(newer or path, device=device, variant=variant)
         if newer is not None:
-            print(f"Using the run's newest weights, from step {model.num_timesteps:,}: {newer[0]}", file=sys.stderr)
-        if "VecNormalize" not in config["settings"].get("vec_wrappers", ()):
-            return config, model, None
-        if newer is None:
-            return config, model, pickle.loads((folder / f"{prefix}vecnormalize.pkl").read_bytes())
-        return config, model, normalizer_from(model, newer[1]["normalizer_settings"], newer[1]["normalizer"])
+            print(f"Using the run's newest weights, from step {model.num_timesteps:,}: {newer}", file=sys.stderr)
+        if parts_of(model).saver.carried.lacks_normalizer:
+            raise UsageError(f"{folder} has lost its {'best_' * best}vecnormalize.pkl.")
+        yield record, model
 
 
-def _newer_checkpoint(folder: Path, model_file: Path) -> tuple[Path, dict[str, Any]] | None:
-    """The latest valid checkpoint and its state, if it is newer than the model file, as it is after a kill."""
+def _require_fitting_env(record: Record, env: VecEnv, is_another: bool) -> None:
+    from ppo_lab.envs.config import describe_env, describe_stack
+    from ppo_lab.runs.describe import to_json
+
+    if "remote" in (described := describe_env(env)):
+        record.require_same_env(to_json(described))
+    elif record.config["environment"] is None:
+        record.require_same_inputs(describe_stack(env, Fingerprints()))
+    elif not is_another and "request" not in record.config["command"]:
+        record.require_same_physics(describe_stack(env, Fingerprints()))
+
+
+def _newer_checkpoint(folder: Path, model_file: Path) -> Path | None:
+    """The latest valid checkpoint, if it is newer than the model file, as it is after a kill."""
     from ppo_lab.runs.checkpoints import checkpoints_of, read_checkpoint, step_of
     from ppo_lab.runs.model_file import read_timesteps
 
@@ -88,7 +105,8 @@ def _newer_checkpoint(folder: Path, model_file: Path) -> tuple[Path, dict[str, A
     for path in checkpoints_of(folder):
         if step_of(path) > saved_at:
             try:
-                return path, read_checkpoint(path)
+                read_checkpoint(path)
+                return path
             except NewerFormat:
                 raise
             except UsageError as error:

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -141,13 +141,16 @@ def submit_on_other_core(fn: Callable[..., None], *args: Any) -> Future[None]:
 class ThreadPool:
     """The task table and the helper threads of one model's programs."""
 
+    limit: ClassVar[int | None] = None
+    """The most threads to use, the caller's included. By default, as many as torch does."""
+
     def __init__(self) -> None:
         self.tasks = np.zeros((MAX_SHARDS, TASK_WIDTH), np.int64)
         self._awake: set[Future[None]] = set()
 
     def wake(self, tasks: int) -> None:
-        """Have helpers ready for so many tasks. With the caller, they are at most `torch.get_num_threads()`."""
-        for _ in range(min(torch.get_num_threads(), tasks) - 1 - len(self._awake)):
+        """Have helpers ready for so many tasks."""
+        for _ in range(min(self.limit or torch.get_num_threads(), tasks) - 1 - len(self._awake)):
             with suppress(RuntimeError):  # no thread can be started, as when the interpreter is exiting
                 self._awake.add(helper := submit_on_other_core(_help, self.tasks))
                 helper.add_done_callback(self._awake.discard)

@@ -1,6 +1,6 @@
 """Describes how an environment was made, for a run's config.json and in order to make another like it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -8,18 +8,20 @@ from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.vec_env import VecEnv
 
 from ppo_lab.distributed import ranks
+from ppo_lab.envs.chains import on_each_chain, shared_chain
 from ppo_lab.envs.make import make_env, wrap
+from ppo_lab.envs.normalization import normalizer_keywords
 from ppo_lab.envs.remote.client import RemoteVecEnv
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
 from ppo_lab.envs.vector import GymnasiumVecEnv
+from ppo_lab.envs.wrapper_settings import describe_chain
 from ppo_lab.envs.wrappers import layers
 from ppo_lab.errors import UsageError
 from ppo_lab.settings import expressions
+from ppo_lab.utils.fingerprints import Fingerprints
 
 EnvConfig = dict[str, Any]
 """The arguments of `make_env`, with the first under the key "env". It may also have "remote" or "reset_pool"."""
-
-_OF_NORMALIZER = ("training", "norm_obs_keys", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon")
 
 
 def describe_env(env: VecEnv) -> dict[str, Any]:
@@ -39,6 +41,26 @@ def describe_env(env: VecEnv) -> dict[str, Any]:
     return made | {"n_envs": base.num_envs, "vec_wrappers": wrappers[::-1]}
 
 
+def describe_stack(env: VecEnv, prints: Fingerprints, own: Sequence[object] = ()) -> dict[str, list[Any]]:
+    """The environments and their wrappers as they are, for a run's record. Those that are alike are listed once.
+
+    `prints` is told where their code is. `own` are the model's parts, which a wrapper in this process may hold.
+    """
+    base = env.unwrapped
+    is_here = isinstance(base, sb3.DummyVecEnv)
+    each = on_each_chain(env, describe_chain, [own if is_here else ()])
+    if not each and not isinstance(base, RemoteVecEnv):
+        inner = base.vector_env.unwrapped if isinstance(base, GymnasiumVecEnv) else base
+        each = [describe_chain([base.env if isinstance(base, TensorVecEnv) else inner], own)]
+    shared = describe_chain(shared_chain(env), own, has_base=False)
+    for described in (*each, shared):
+        prints.modules |= described.modules
+        prints.scripts |= described.scripts
+    wrappers = [described.wrappers + shared.wrappers for described in each] or [shared.wrappers]
+    found: dict[str, list[Any]] = {"bases": [described.base for described in each], "wrappers": wrappers}
+    return {name: list({repr(item): item for item in items}.values()) for name, items in found.items()}
+
+
 def env_config_of(env: VecEnv) -> EnvConfig | None:
     """The config from which this environment can be made again. None if the user built a part of it by hand."""
     base = env.unwrapped
@@ -56,10 +78,6 @@ def env_config_of(env: VecEnv) -> EnvConfig | None:
     if rest and type(rest[0]) is sb3.VecNormalize:
         env_config["normalize"] = normalizer_keywords(rest.pop(0))
     return None if rest else env_config
-
-
-def normalizer_keywords(normalizer: sb3.VecNormalize) -> dict[str, Any]:
-    return {name: vars(normalizer)[name] for name in _OF_NORMALIZER if name in vars(normalizer)}
 
 
 def as_text(env_config: EnvConfig | None) -> str | None:

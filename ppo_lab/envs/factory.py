@@ -123,8 +123,13 @@ class EnvFactory:
         return gymnasium.make(spec, **kwargs)
 
 
+def chain_of(env: Env) -> list[Any]:
+    """Its wrappers, outermost first, and then the environment itself."""
+    return [env, *chain_of(env.env)] if isinstance(env, gymnasium.Wrapper) else [env]
+
+
 def wrappers_of(env: Env) -> list[type]:
-    return [type(env), *wrappers_of(env.env)] if isinstance(env, gymnasium.Wrapper) else []
+    return list(map(type, chain_of(env)[:-1]))
 
 
 def is_monitored(env: Env) -> bool:

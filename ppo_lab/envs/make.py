@@ -18,9 +18,12 @@ from ppo_lab.envs.wrappers import stack_frames
 from ppo_lab.errors import UsageError, describe, unknown
 from ppo_lab.settings.rules import arguments_of
 from ppo_lab.settings.schema import check_settings
+from ppo_lab.utils.cgroups import usable_memory
 from ppo_lab.utils.imports import load_module, load_object, require_extra
 
 Wrapper = Callable[[Env], Env] | str | Mapping[str, Mapping[str, Any]]
+# Even CartPole takes this much, with its wrappers and its generator.
+_LEAST_BYTES = 8192
 
 
 def make_env(
@@ -54,6 +57,8 @@ def make_env(
     check_settings(made_with | {"seed": seed})
     if n_workers is not None and backend != "workers":
         raise UsageError(f"n_workers needs backend='workers', not {backend!r}.")
+    if backend != "tensor" and n_envs * _LEAST_BYTES > usable_memory():
+        raise UsageError(f"{n_envs:,} environments do not fit in memory. Lower n_envs.")
     env: VecEnv
     if backend == "tensor":
         if atari or wrappers:

@@ -11,6 +11,11 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 Statistics = dict[str, dict[str, Any]]
 """The `mean`, `var` and `count` of the returns, and of each normalised part of the observations."""
+_KEYWORDS = ("training", "norm_obs_keys", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "epsilon")
+
+
+def normalizer_keywords(normalizer: VecNormalize) -> dict[str, Any]:
+    return {name: vars(normalizer)[name] for name in _KEYWORDS if name in vars(normalizer)}
 
 
 def observation_moments(normalizer: VecNormalize) -> dict[Any, RunningMeanStd]:
@@ -49,8 +54,8 @@ def read_statistics(normalizer: VecNormalize) -> Statistics:
 
 def write_statistics(normalizer: VecNormalize, statistics: Mapping[str, Mapping[str, Any]]) -> None:
     for name, part in _all_moments(normalizer).items():
-        saved = statistics[name]
-        part.mean, part.var, part.count = np.array(saved["mean"])[()], np.array(saved["var"])[()], saved["count"]
+        if saved := statistics.get(name):
+            part.mean, part.var, part.count = np.array(saved["mean"])[()], np.array(saved["var"])[()], saved["count"]
 
 
 def normalizer_from(model: Any, keywords: Mapping[str, Any], statistics: Statistics) -> VecNormalize:

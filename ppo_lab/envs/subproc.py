@@ -1,6 +1,7 @@
 """Partial steps on SB3's SubprocVecEnv."""
 
 import inspect
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -21,7 +22,7 @@ def step_subproc(env: SubprocVecEnv, actions: Any, mask: np.ndarray) -> VecEnvSt
     if cached_for is not env.reset_infos:
         observations = {}
     if unseen := [index for index in np.flatnonzero(~mask).tolist() if index not in observations]:
-        env.set_attr("_last_observation_sent", last_observation, unseen)
+        env.set_attr("_last_observation_sent", partial(worker_variable, "observation"), unseen)
         observations.update(zip(unseen, env.env_method("_last_observation_sent", indices=unseen), strict=True))
         if any(observations[index] is None for index in unseen):
             raise UsageError("Reset the environments before a partial step.")
@@ -39,12 +40,9 @@ def step_subproc(env: SubprocVecEnv, actions: Any, mask: np.ndarray) -> VecEnvSt
     return stacked, np.array(rewards), dones, infos
 
 
-def last_observation() -> Any:
-    """Runs inside a worker of `SubprocVecEnv`, and returns the observation that the worker last sent.
-
-    A paused environment must return it again, and SB3 keeps it only in a local variable of the worker's loop.
-    """
+def worker_variable(name: str) -> Any:
+    """Runs inside a worker of SB3's or Gymnasium's, which keeps its `env` and last `observation` in local variables."""
     frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "_worker":
+    while frame is not None and frame.f_code.co_name not in ("_worker", "_async_worker"):
         frame = frame.f_back
-    return None if frame is None else frame.f_locals.get("observation")
+    return None if frame is None else frame.f_locals.get(name)

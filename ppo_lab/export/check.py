@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ppo_lab.algorithm import PPO
 
 Arrays = dict[str, Any]
+_NO_BOUND = 6e4
 
 
 def require_fitting_normalizer(model: PPO, normalizer: VecNormalize | None) -> None:
@@ -37,7 +38,12 @@ def require_fitting_normalizer(model: PPO, normalizer: VecNormalize | None) -> N
 def made_up_inputs(model: PPO, normalizer: VecNormalize | None, raw: Parts, n: int) -> Arrays:
     """The arguments of `ExportedPolicy` as arrays. Normalised observations are spread as those of training were."""
     rng, seen = np.random.default_rng(n), {}
+    space: Any
     for key, space in deepcopy(raw).items():
+        if space.dtype.kind == "f":  # the largest float stands for no bound
+            low = np.where(space.low > -_NO_BOUND, space.low, -np.inf)
+            high = np.where(space.high < _NO_BOUND, space.high, np.inf)
+            space = spaces.Box(low.astype(space.dtype), high.astype(space.dtype), dtype=space.dtype.type)
         space.seed(n)
         seen[key] = np.array([space.sample() for _ in range(n)], space.dtype)
         if moments := _moments(normalizer).get(key):

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 # The graph is traced at the first batch size, and checked at the others.
 _TRACED, _CHECKED = 3, (200, 1)
+_OPSET = 18
 Runner = Callable[[Arrays], list[np.ndarray]]
 
 
@@ -39,6 +40,7 @@ def export(model: PPO, normalizer: VecNormalize | None, raw: Parts, out: Path) -
     module = ExportedPolicy(model, normalizer, raw).eval().requires_grad_(False)
     with _exporting():
         program = torch.export.export(module, *_arguments(example), dynamic_shapes=shapes, strict=False)
+        _forget_paths(program)
         data, run = _as_onnx(program, example, list(expected[0])) if out.suffix.lower() == ".onnx" else _as_pt2(program)
         found = list(map(run, cases))
     for outputs, wanted in zip(found, expected, strict=True):
@@ -49,11 +51,23 @@ def export(model: PPO, normalizer: VecNormalize | None, raw: Parts, out: Path) -
     return _by_name(cases[-1]), dict(zip(expected[-1], found[-1], strict=True))
 
 
+def _forget_paths(program: torch.export.ExportedProgram) -> None:
+    """Each node notes the files and the lines that it was traced from."""
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            for name in ("stack_trace", "from_node"):
+                node.meta.pop(name, None)
+
+
 def _as_onnx(program: torch.export.ExportedProgram, example: Arrays, outputs: list[str]) -> tuple[bytes, Runner]:
     import onnxruntime
 
     names = list(_by_name(example))
-    converted: Any = torch.onnx.export(program, input_names=names, output_names=outputs, dynamo=True, verbose=False)
+    converted: Any = torch.onnx.export(
+        program, input_names=names, output_names=outputs, opset_version=_OPSET, dynamo=True, verbose=False
+    )
+    for node in converted.model.graph.all_nodes():
+        node.metadata_props.clear()
     data = converted.model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
     return data, lambda inputs: session.run(outputs, _by_name(inputs))

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from ppo_lab.errors import NewerFormat, UsageError, describe
 from ppo_lab.runs.files import atomic_write, require_format
+from ppo_lab.runs.model_file import CHECKPOINT, decoded, encoded
 
 FORMAT = 1
-_MEMBER, _KEPT, _ARRAY = "lab/checkpoint.pt", 2, "numpy.ndarray"
+_KEPT = 2
 log = logging.getLogger("ppo_lab")
 
 
@@ -31,8 +31,8 @@ def write_checkpoint(run: Path, save_model: Callable[[Any], None], state: Mappin
     """Write a checkpoint, and only then delete all but the newest two."""
     archive = io.BytesIO()
     save_model(archive)
-    with zipfile.ZipFile(archive, "a") as members, members.open(_MEMBER, "w", force_zip64=True) as member:
-        torch.save({"format": FORMAT, **_encoded(state)}, member)
+    with zipfile.ZipFile(archive, "a") as members, members.open(CHECKPOINT, "w", force_zip64=True) as member:
+        torch.save({"format": FORMAT, **encoded(state)}, member)
     (run / "checkpoints").mkdir(exist_ok=True)
     with atomic_write(run / "checkpoints" / f"step-{state['timesteps']:015d}.zip") as file:
         file.write(archive.getbuffer())
@@ -48,9 +48,9 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
                 raise ValueError(f"the checksum of {damaged} is wrong")
             for needed in ("data", "policy.pth", "policy.optimizer.pth", "lab/settings.json", "lab/state.pt"):
                 members.getinfo(needed)
-            state = torch.load(io.BytesIO(members.read(_MEMBER)), map_location="cpu", weights_only=True)
+            state = torch.load(io.BytesIO(members.read(CHECKPOINT)), map_location="cpu", weights_only=True)
         require_format(state.pop("format", None), FORMAT, f"The checkpoint {path}")
-        return _decoded(state)
+        return decoded(state)
     except (UsageError, PermissionError):
         raise
     except Exception as error:
@@ -73,24 +73,3 @@ def latest_valid_checkpoint(run: Path) -> tuple[Path, dict[str, Any]]:
             broken.replace(broken.with_suffix(".damaged"))
         return path, state
     raise UsageError(" ".join([f"{run} has no checkpoint to resume from.", *map(str, damaged.values())]))
-
-
-def _encoded(value: Any) -> Any:
-    """Turn NumPy arrays into tensors of bytes, since `torch.load(weights_only=True)` cannot read them."""
-    if isinstance(value, np.ndarray):
-        data = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
-        return {_ARRAY: (value.dtype.str, value.shape, data)}
-    if isinstance(value, Mapping):
-        return {key: _encoded(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return type(value)(map(_encoded, value))
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _decoded(value: Any) -> Any:
-    if isinstance(value, dict) and _ARRAY in value:
-        dtype, shape, data = value[_ARRAY]
-        return np.frombuffer(data.numpy(), dtype).reshape(shape).copy()
-    if isinstance(value, dict):
-        return {key: _decoded(item) for key, item in value.items()}
-    return type(value)(map(_decoded, value)) if isinstance(value, (list, tuple)) else value

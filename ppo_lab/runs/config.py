@@ -128,6 +128,23 @@ def _is_too_deep(value: Any) -> bool:
     return True
 
 
+def _are_module_files(names: Any) -> bool:
+    pattern = r"([^/\\\0.:]+/)*[^/\\\0.:]+\.py"
+    return isinstance(names, list) and all(isinstance(name, str) and re.fullmatch(pattern, name) for name in names)
+
+
+def _has(table: Any, /, **kinds: Any) -> bool:
+    return isinstance(table, dict) and all(isinstance(table.get(name, ...), kind) for name, kind in kinds.items())
+
+
+def _is_stack(stack: Any) -> bool:
+    if not _has(stack, bases=list, wrappers=list) or not all(isinstance(each, list) for each in stack["wrappers"]):
+        return False
+    entries = [*stack["bases"], *(entry for each in stack["wrappers"] for entry in each)]
+    has_ids = all(_has(base, id=(str, _NONE)) for base in stack["bases"])
+    return has_ids and all(_has(entry, name=str, settings=dict) for entry in entries)
+
+
 def _invalid_field(config: dict[str, Any]) -> str | None:
     for name, kind in _FIELDS.items():
         if name not in config or not isinstance(config[name], kind):
@@ -144,8 +161,13 @@ def _invalid_field(config: dict[str, Any]) -> str | None:
         "seed": type(settings.get("seed", "")) in (int, _NONE),
         "variant_sources": sources and all(isinstance(n, str) and re.fullmatch(r"[^/\\\0]+\.py", n) for n in sources),
         "env_seed": type(settings.get("env_seed")) in (int, _NONE),
-        "variant_imports": isinstance(imports := config.get("variant_imports", []), list)
-        and all(isinstance(name, str) and re.fullmatch(r"([^/\\\0.:]+/)*[^/\\\0.:]+\.py", name) for name in imports),
+        "variant_imports": _are_module_files(config.get("variant_imports", [])),
+        "modules": _are_module_files(config.get("modules", [])),
+        "env_stack": "env_stack" not in config
+        or (_is_stack(config["env_stack"]) and type(config.get("objects")) is dict),
+        "started_from": (start := config.get("started_from")) is None or _has(start, weights=str, **{"from": str}),
+        "changes": type(changes := config.get("changes", [])) is list
+        and all(_has(x, step=int, what=str) for x in changes),
         "variant_origins": len(origins) == len(sources) and all(isinstance(each, (str, _NONE)) for each in origins),
         "command": isinstance(callbacks, list),
         "best": isinstance(best := config.get("best", {"return": 0}), dict) and is_number(best.get("return")),

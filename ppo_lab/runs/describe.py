@@ -4,22 +4,14 @@ import inspect
 import math
 import os
 import re
-import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from enum import Enum
 from functools import partial
-from importlib import metadata
-from platform import python_version
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.utils import ConstantSchedule, FloatSchedule, LinearSchedule
 from torch import Tensor
-
-import ppo_lab
-
-_PACKAGES = ("stable_baselines3", "sb3_contrib", "torch", "gymnasium", "numpy", "numba", "scipy")
 
 
 def to_json(value: Any) -> Any:
@@ -56,12 +48,3 @@ def schedule_to_json(value: Any) -> Any:
     if not inspect.isfunction(inner):
         return to_json(value)
     return {"schedule": to_json(inner), "start_middle_end": [to_json(float(inner(left))) for left in (1.0, 0.5, 1e-9)]}
-
-
-def versions() -> dict[str, str]:
-    """The versions of the main packages. One that is imported is asked directly, which is quicker than its metadata."""
-    found = {"ppo_lab": ppo_lab.__version__, "python": python_version()}
-    for name in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            found[name] = str(getattr(sys.modules.get(name), "__version__", None) or metadata.version(name))
-    return found

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.utils import set_random_seed
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from ppo_lab.envs.config import env_config_of, for_evaluation, make_from_config
+from ppo_lab.envs.config import describe_stack, env_config_of, for_evaluation, make_from_config
+from ppo_lab.envs.learned import Learned
 from ppo_lab.envs.masks import MaskReader
-from ppo_lab.envs.normalization import read_statistics, write_statistics
 from ppo_lab.envs.wrappers import end_games
 from ppo_lab.errors import UsageError, describe
 from ppo_lab.policy.action_parts import by_part
@@ -24,6 +24,7 @@ from ppo_lab.runs.folder import RunFolder
 from ppo_lab.runs.model import WholeModel
 from ppo_lab.training.rollout.finite import looks_finite, naming_bad_observation, require_finite
 from ppo_lab.training.trainer import Trainer
+from ppo_lab.utils.fingerprints import Fingerprints
 from ppo_lab.utils.snapshots import RngState
 
 # An episode that never ends is cut here. Atari's own limit is 27,000.
@@ -135,26 +136,6 @@ def env_like(training: VecEnv, episodes: int) -> Iterator[VecEnv]:
         yield env
 
 
-@contextmanager
-def normalized_as(source: VecNormalize | None, env: VecEnv) -> Iterator[None]:
-    """A context in which `env` normalises with the statistics of `source`, and does not update them."""
-    target = unwrap_vec_normalize(env)
-    if target is None:
-        if source is not None and source.norm_obs:
-            raise UsageError(
-                "Training normalises its observations, so the evaluation's environment needs VecNormalize."
-            )
-        yield
-        return
-    if source is not None:
-        write_statistics(target, read_statistics(source))
-    training, target.training = target.training, False
-    try:
-        yield
-    finally:
-        target.training = training
-
-
 class _Player:
     """Chooses the actions in environments that have just been reset, with their masks and the LSTM's state."""
 
@@ -200,6 +181,8 @@ def why_no_evaluation(model: WholeModel, eval_env: GymEnv | None, in_mid_run: bo
         return "another environment like the training one cannot be made; use make_env, or pass eval_env"
     if eval_env is None and in_mid_run and "remote" in (env_config or ()):
         return "remote environments are busy with training; pass eval_env"
+    if names := getattr(model.env.unwrapped, "learning_wrappers", None):
+        return f"what {' and '.join(names)} has learnt stays on the server; normalise on the client instead"
     return None
 
 
@@ -210,8 +193,11 @@ def evaluate(
     assert model.env is not None
     seed, rng_state = seed_for(model.seed, episodes), RngState(model.device)
     source = env_like(model.env, episodes) if eval_env is None else nullcontext(model._wrap_env(eval_env))
-    with folder.episodes.paused(), source as env, normalized_as(model.get_vec_normalize_env(), env):
-        played = play(model, env, episodes, seed, trainer.divergence.may_repair_observations(model))
+    with folder.episodes.paused(), source as env:
+        if eval_env is None and "request" not in folder.config["command"]:
+            folder.record.require_same_physics(describe_stack(env, Fingerprints()))
+        with Learned.of(model.env).frozen_in(env, is_its_own=env.unwrapped is model.env.unwrapped):
+            played = play(model, env, episodes, seed, trainer.divergence.may_repair_observations(model))
         result = summary(played, seed) | {"timesteps": int(model.num_timesteps)}
         if env.unwrapped is model.env.unwrapped:  # training's episodes were interrupted, so `learn` must reset them
             model._last_obs = None

@@ -17,14 +17,16 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from ppo_lab.errors import UsageError
-from ppo_lab.runs.config import FORMAT, LOCK, STARTING, Folder, FolderInUse, digest, require_unused, write_config
-from ppo_lab.runs.describe import versions
+from ppo_lab.runs.config import FORMAT, LOCK, STARTING, Folder, FolderInUse, require_unused, write_config
 from ppo_lab.runs.episodes import EpisodeLog
 from ppo_lab.runs.events import EventWriter
+from ppo_lab.runs.experiment import Experiment
 from ppo_lab.runs.files import atomic_write
 from ppo_lab.runs.logs import EVENT_FILES
 from ppo_lab.runs.model import WholeModel
-from ppo_lab.runs.sources import sources_of
+from ppo_lab.runs.provenance import versions
+from ppo_lab.runs.record import Record
+from ppo_lab.runs.sources import MODULES, SCRIPTS, sources_of
 from ppo_lab.variant.loading import VariantSource
 
 _FLUSH_SECONDS = 2.0
@@ -39,6 +41,7 @@ class RunFolder:
         self.config: dict[str, Any] = {}
         self._shown = path
         self._is_locked = False
+        self._scripts: dict[str, str] = {}
         self._purge_step: int | None = None
 
     @contextmanager
@@ -58,7 +61,7 @@ class RunFolder:
                 stack.callback(setattr, self, "_is_locked", False)
             yield
 
-    def begin(self, settings: dict[str, Any], variants: list[VariantSource], notes: Mapping[str, Any]) -> None:
+    def begin(self, experiment: Experiment, variants: list[VariantSource], notes: Mapping[str, Any]) -> None:
         """Start a run in an unused folder.
 
         config.json is first written by `update_config`, once there is a checkpoint.
@@ -68,21 +71,33 @@ class RunFolder:
         for pattern in (EVENT_FILES, "episodes.csv", "checkpoints/*"):
             for left_over in self.path.glob(pattern):
                 left_over.unlink()
-        self.config = {"format": FORMAT, "arm": "", "settings": settings, "versions": versions(), **notes}
+        self.config = {
+            "format": FORMAT,
+            "arm": "",
+            "settings": experiment.settings,
+            "versions": versions(experiment.modules),
+        }
+        self.config |= {"objects": experiment.objects, "env_stack": experiment.env_stack, **notes}
         self.config |= {"timesteps": 0, "gradient_steps": 0, "seconds": 0.0, "evaluation": {}}
-        self.keep_sources(variants)
+        self._scripts = experiment.scripts
+        self.keep_sources(variants, sources_of(variants, experiment.modules).modules)
 
-    def keep_sources(self, variants: list[VariantSource]) -> None:
-        """Copy the variants' files into the folder. An earlier copy that differs is kept under another name."""
-        self._sources = sources = sources_of(variants)
+    def keep_sources(self, variants: list[VariantSource], modules: dict[str, str] | None) -> None:
+        """Copy the user's files into the folder. An earlier copy that differs is kept under another name."""
+        self._sources = sources = sources_of(variants)._replace(modules=modules)
         self._copy_sources()
         self.config |= {"variant_sources": list(sources.variants), "variant_imports": list(sources.imports or ())}
         self.config["variant_origins"] = [found.origin for found in variants]
+        self.config |= {} if modules is None else {"modules": list(modules)}
+
+    @property
+    def record(self) -> Record:
+        return Record(self.config, self._sources)
 
     def update_config(self, **entries: Any) -> None:
         """Add entries to `config`, and write config.json."""
-        code = [*self._sources.variants_code(), *self._sources.imports_code()]
-        self.config |= entries | {"arm": digest(self.config["settings"], code)}
+        self.config |= entries
+        self.config["arm"] = self.record.arm
         self.write(lambda folder: write_config(folder, self.config))
         (self.path / STARTING).unlink(missing_ok=True)
 
@@ -193,7 +208,9 @@ class RunFolder:
 
     def _copy_sources(self) -> None:
         """The copies keep their relative paths, so that the variant's copy imports the copies of its modules."""
-        for name, source in ((self._sources.imports or {}) | self._sources.variants).items():
+        files = {f"{MODULES}/{name}": text for name, text in (self._sources.modules or {}).items()}
+        files |= {f"{SCRIPTS}/{name}": text for name, text in self._scripts.items()}
+        for name, source in (files | (self._sources.imports or {}) | self._sources.variants).items():
             path = self.path / name
             if path.exists() and path.read_bytes() == source.encode():
                 continue

@@ -13,15 +13,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import torch
 from stable_baselines3.common.save_util import data_to_json, json_to_data
 
 from ppo_lab.errors import UsageError, describe
 from ppo_lab.runs.files import atomic_write, require_format
 from ppo_lab.runs.old_pickles import under_old_names
+from ppo_lab.utils.trees import leaves
 
 FORMAT = 1
 _SETTINGS, _OPTIONS, _STATE = "lab/settings.json", "lab/options.json", "lab/state.pt"
+CHECKPOINT, _ARRAY = "lab/checkpoint.pt", "numpy.ndarray"
 
 # SB3 loads each .pth member into the model's attribute of that name. So a member of this name makes it raise.
 NEEDS_VARIANT, NEEDS_PPO_LAB = "this policy needs its PPO Lab variant", "this policy needs PPO Lab"
@@ -37,7 +40,7 @@ class ModelExtras:
     options: dict[str, Any] = field(default_factory=dict)
     """The variant's options. One that JSON cannot hold, such as a function, is pickled as SB3 pickles a schedule."""
     state: dict[str, Any] = field(default_factory=dict)
-    """The variant's tensors and the phases' optimizers. They are read without unpickling code."""
+    """The variant's tensors and attributes, the phases' optimizers, and what the environment's wrappers have learnt."""
 
 
 def write_model(
@@ -83,6 +86,47 @@ def read_extras(place: PathOrFile, custom_objects: dict[str, Any] | None = None)
 def read_timesteps(place: PathOrFile) -> int:
     with _opened(place) as members:
         return int(json.loads(members.read("data"))["num_timesteps"])
+
+
+def read_checkpoint_member(place: PathOrFile) -> dict[str, Any] | None:
+    with _opened(place) as members:
+        return (
+            decoded(_load_tensors(io.BytesIO(members.read(CHECKPOINT)))) if CHECKPOINT in members.namelist() else None
+        )
+
+
+def shows_normalizing(place: PathOrFile) -> bool:
+    """Whether the model may have learnt from normalised observations, as far as SB3's members tell.
+
+    It keeps a raw observation only under `VecNormalize`, which turns those that it scales into float32.
+    """
+    with _opened(place) as members:
+        data = json.loads(members.read("data"))
+    if data.get("_last_original_obs") is None:
+        return False
+    last = json_to_data(json.dumps({"last": data.get("_last_obs")})).get("last")
+    return last is None or any(leaf.dtype == np.float32 for leaf in leaves(last))
+
+
+def encoded(value: Any) -> Any:
+    """Turn NumPy arrays into tensors of bytes, since `torch.load(weights_only=True)` cannot read them."""
+    if isinstance(value, np.ndarray):
+        data = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
+        return {_ARRAY: (value.dtype.str, value.shape, data)}
+    if isinstance(value, Mapping):
+        return {key: encoded(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return type(value)(map(encoded, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def decoded(value: Any) -> Any:
+    if isinstance(value, dict) and _ARRAY in value:
+        dtype, shape, data = value[_ARRAY]
+        return np.frombuffer(data.numpy(), dtype).reshape(shape).copy()
+    if isinstance(value, dict):
+        return {key: decoded(item) for key, item in value.items()}
+    return type(value)(map(decoded, value)) if isinstance(value, (list, tuple)) else value
 
 
 @contextmanager

@@ -1,36 +1,38 @@
 """Decides when a run's folder is written: at the start, after each iteration, at the end and after an error."""
 
-import inspect
 import logging
-import math
 import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 from stable_baselines3.common.type_aliases import GymEnv
 
-from ppo_lab.distributed import ranks
 from ppo_lab.envs.config import as_text, describe_env, env_config_of
 from ppo_lab.errors import Diverged, TrainingError, UsageError, describe
-from ppo_lab.policy.building import name_of
 from ppo_lab.runs.checkpoints import write_checkpoint
-from ppo_lab.runs.config import Folder, FolderTaken, read_config
-from ppo_lab.runs.describe import schedule_to_json, to_json
+from ppo_lab.runs.config import IGNORED_IN_ARM, Folder, FolderTaken, read_config
+from ppo_lab.runs.describe import to_json
 from ppo_lab.runs.diagnosis import diagnose
 from ppo_lab.runs.evaluation import evaluate, final_evaluation, why_no_evaluation
+from ppo_lab.runs.experiment import describe_experiment, model_settings, variant_settings, whole_steps
 from ppo_lab.runs.folder import RunFolder
 from ppo_lab.runs.model import WholeModel
+from ppo_lab.runs.provenance import provenance
+from ppo_lab.runs.record import Record
+from ppo_lab.runs.sources import sources_of, stored_sources
+from ppo_lab.runs.start import Start
 from ppo_lab.runs.train_state import TrainState, capture_state, restore_state, storable
 from ppo_lab.settings.schema import LAB, SB3, SCHEDULES, check_settings
 from ppo_lab.training.trainer import Trainer
+from ppo_lab.utils.fingerprints import hash_of
+from ppo_lab.variant.combined import CombinedVariant
 
-# The settings that SB3 keeps in an attribute of another name.
-_ATTRIBUTES = {"policy": "policy_class", "stats_window_size": "_stats_window_size"}
 log = logging.getLogger("ppo_lab")
 
 
@@ -81,20 +83,25 @@ class RunRecorder:
         self._command = command
         self._state: TrainState = {}  # at the end of the last whole iteration
 
+    def describe(self, model: WholeModel, callback: Any, start: Start) -> None:
+        """Call this before `learn` resets the environment and the step count."""
+        is_from_flags = "request" in (self.folder.config.get("command") or self._command)
+        from_flags = self._command.get("settings", {}) if is_from_flags else None
+        self._experiment, self._start = describe_experiment(model, self._variant, callback, from_flags), start
+        self._started_from = None if self.folder.config else start.describe(model, self._variant)
+
     @contextmanager
-    def recording(
-        self, model: WholeModel, options: RunOptions, eval_env: GymEnv | None, callback: Any
-    ) -> Iterator[None]:
+    def recording(self, model: WholeModel, options: RunOptions, eval_env: GymEnv | None) -> Iterator[None]:
         """The context in which `learn` trains. However it is left, the last whole iteration is saved."""
         assert model.env is not None
         folder, self._options, self._eval_env = self.folder, options, eval_env
         with folder.locked():
             if not folder.config:
-                self._begin(model, callback)
+                self._begin(model)
             elif read_config(folder.path)["timesteps"] > model.num_timesteps:
                 raise FolderTaken(folder.path)  # another process has resumed the run since we last wrote to it
-            elif self._env() is not model.env:  # the user has called `set_env`
-                folder.config["settings"] |= to_json(describe_env(model.env))
+            else:
+                self._note_changes(model)
             self._env: Callable[[], Any] = weakref.ref(model.env)
             folder.config["settings"]["total_timesteps"] = whole_steps(model._total_timesteps)
             folder.config |= {
@@ -106,6 +113,7 @@ class RunRecorder:
             }
             with folder.recording(model.logger, model.env):
                 self._capture_state(model)
+                self._start.arm = Record(folder.config | {"environment": _env_text(model)}, folder.record.code).arm
                 self._checkpoint(model)
                 try:
                     with self._trainer.collection.logging_to(folder.episodes):
@@ -114,6 +122,8 @@ class RunRecorder:
                 except BaseException as error:
                     self._save_after_error(model, error)
                     raise
+                finally:
+                    self._settings_left = _of_the_model(model, self._variant)
 
     def end_iteration(self, model: WholeModel, logged: bool) -> None:
         """Write the update's statistics if this iteration is `logged`. Evaluate and checkpoint when they are due."""
@@ -134,22 +144,62 @@ class RunRecorder:
         """Put a freshly loaded model into a checkpoint's state. The folder is not changed yet."""
         restore_state(model, self._trainer, state)
         self._state, self._env = state, weakref.ref(model.env)
+        self._settings_left = _of_the_model(model, self._variant)
 
     def rewind(self, model: WholeModel) -> None:
         """After `restore`, cut the folder's logs back to that checkpoint, and mark the run as running."""
         self.folder.keep_later_model(model.num_timesteps)
         self.folder.rewind(self._state["logs"], model.num_timesteps)
-        self.folder.keep_sources(self._variant.sources)
-        self.folder.config["settings"] |= self._variant_settings()
+        before = stored_sources(self.folder.path, self.folder.config)
+        self.folder.keep_sources(self._variant.sources, before and before.modules)
+        if before is None or before.changed_variants(sources_of(self._variant.sources)):
+            self.note_change(model, "variant", before and [before.variants_code(), before.imports_code()])
+        self.folder.config["settings"] |= variant_settings(self._variant)
         self.folder.update_config(status="running")
 
-    def _begin(self, model: WholeModel, callback: Any) -> None:
+    def note_change(self, model: WholeModel, what: str, before: Any) -> None:
+        """A run that goes on with something else is an experiment of its own. `before` is JSON."""
+        if model.num_timesteps:
+            change = {"step": int(model.num_timesteps), "what": what, "before": hash_of(before)}
+            self.folder.config.setdefault("changes", []).append(change)
+
+    def _begin(self, model: WholeModel) -> None:
         if model.num_timesteps == 0:
             self._optimizers.gradient_steps = 0
-        command = dict(self._command)
-        settings = self._resolved_settings(model, callback) | command.pop("settings", {})
+        command = {name: each for name, each in self._command.items() if name not in ("settings", "provenance")}
         notes = {"class": to_json(type(model)), "directory": os.getcwd(), "command": command}
-        self.folder.begin(settings, self._variant.sources, notes)
+        notes |= {"started_from": self._started_from} | (self._command.get("provenance") or provenance())
+        self.folder.begin(self._experiment, self._variant.sources, notes)
+
+    def _note_changes(self, model: WholeModel) -> None:
+        """Bring the record up to date with what the user has changed since the last `learn`, or on resuming."""
+        assert model.env is not None
+        config, now = self.folder.config, self._experiment
+        settings, before = config["settings"], deepcopy(config["settings"])
+        changed = [
+            name for name, value in _of_the_model(model, self._variant).items() if value != self._settings_left[name]
+        ]
+        settings |= {name: now.settings[name] for name in changed}
+        if self._env() is not model.env:  # the user has called `set_env`
+            settings |= to_json(describe_env(model.env))
+            changed += ["env"] * (settings != before or config.get("env_stack", now.env_stack) != now.env_stack)
+            config |= {"env_stack": now.env_stack} if "env_stack" in config else {}
+        had = config.get("objects", now.objects).get("callback"), settings.get("callback", [])
+        if "request" not in config["command"] and had != (now.objects.get("callback"), now.settings["callback"]):
+            changed.append("callback")
+            settings["callback"] = now.settings["callback"]
+            config.get("objects", {})["callback"] = now.objects.get("callback")
+        if changed:
+            kept = {name: value for name, value in before.items() if name not in IGNORED_IN_ARM}
+            self.note_change(model, ", ".join(changed), [kept, had])
+        if whole_steps(model._total_timesteps) != settings["total_timesteps"]:
+            self.note_new_total(model)
+
+    def note_new_total(self, model: WholeModel) -> None:
+        """Schedules run over the total. Without any, a run that is extended is like one that was longer all along."""
+        settings = self.folder.config["settings"]
+        if any(isinstance(settings.get(name), (str, dict)) for name in SCHEDULES):
+            self.note_change(model, "total_timesteps", settings["total_timesteps"])
 
     def _capture_state(self, model: WholeModel) -> None:
         """Keep the state between two iterations, so that an error in the next one can still write a checkpoint."""
@@ -159,13 +209,12 @@ class RunRecorder:
 
     def _checkpoint(self, model: WholeModel, **notes: Any) -> None:
         """Write a checkpoint if the run keeps any, and bring config.json up to date."""
-        assert model.env is not None
         self.folder.flush()
         if self._options.wants_checkpoints:
             save = partial(self._save, model)
             self.folder.write(lambda path: write_checkpoint(path, save, storable(self._state)))
         notes |= {"timesteps": int(model.num_timesteps), "gradient_steps": self._optimizers.gradient_steps}
-        notes |= {"seconds": round(self.folder.episodes.seconds, 3), "environment": as_text(env_config_of(model.env))}
+        notes |= {"seconds": round(self.folder.episodes.seconds, 3), "environment": _env_text(model)}
         self.folder.update_config(**self._engine_notes(), **notes)
         self._saved_at: float = time.monotonic()
 
@@ -199,29 +248,13 @@ class RunRecorder:
         except Exception as second:
             log.warning("The model could not be saved: %s", second)
 
-    def _variant_settings(self) -> dict[str, Any]:
-        options = self._variant.options().items()
-        shown = {name: schedule_to_json(value) if name.endswith("learning_rate") else value for name, value in options}
-        return {"variant": self._variant.name, "variant_kwargs": to_json(shown)}
 
-    def _resolved_settings(self, model: WholeModel, callback: Any) -> dict[str, Any]:
-        """Every setting of the model and its environment, as JSON."""
-        assert model.env is not None
-        values = {each.name: getattr(model, _ATTRIBUTES.get(each.name, each.name)) for each in (*SB3, *LAB)}
-        aliases = {kind: name for name, kind in model.policy_aliases.items()}
-        callbacks = callback if isinstance(callback, list) else [] if callback is None else [callback]
-        values |= self._variant_settings() | {
-            "policy": aliases.get(model.policy_class) or name_of(model.policy_class),
-            "device": str(model.device),
-            "max_mult": float(model.max_mult),
-            "total_timesteps": whole_steps(model._total_timesteps),
-            "callback": [each if inspect.isfunction(each) else type(each) for each in callbacks],
-        }
-        values |= {"ranks": ranks().size} if ranks().size > 1 else {}
-        values |= {name: schedule_to_json(values[name]) for name in SCHEDULES}
-        return to_json(describe_env(model.env) | values)
+def _env_text(model: WholeModel) -> str | None:
+    assert model.env is not None
+    return as_text(env_config_of(model.env))
 
 
-def whole_steps(total: float) -> int:
-    """`total_timesteps` as an integer. SB3 also takes 1e6, and infinity."""
-    return math.ceil(min(total, 2**62))
+def _of_the_model(model: WholeModel, variant: CombinedVariant) -> dict[str, Any]:
+    """The settings that decide how it trains, and that the user can change between two calls of `learn`."""
+    names = {each.name for each in (*SB3, *LAB)} - {*IGNORED_IN_ARM, "action_masks"}
+    return {name: value for name, value in model_settings(model, variant).items() if name in names}

@@ -1,9 +1,8 @@
 """Resumes a run from its last checkpoint, after checking that the variant and the environment are the run's."""
 
 import inspect
+import logging
 import os
-import re
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
@@ -12,20 +11,29 @@ from typing import Any
 
 import torch
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
+from stable_baselines3.common.vec_env import VecEnv
 
 from ppo_lab.distributed import ranks
-from ppo_lab.envs.config import describe_env, make_from_config, saved_env_config, with_servers
+from ppo_lab.envs.config import describe_env, describe_stack, make_from_config, saved_env_config, with_servers
+from ppo_lab.envs.wrapper_settings import WATCHING
 from ppo_lab.errors import MissingNormalizer, UsageError, explained
 from ppo_lab.runs.checkpoints import latest_valid_checkpoint, read_checkpoint
 from ppo_lab.runs.config import Folder, read_config
+from ppo_lab.runs.copies import add_run_directory_to_path, code_as_trained
 from ppo_lab.runs.describe import to_json
+from ppo_lab.runs.experiment import whole_steps
 from ppo_lab.runs.folder import RunFolder
 from ppo_lab.runs.model import WholeModel
-from ppo_lab.runs.recorder import RunOptions, RunRecorder, whole_steps
+from ppo_lab.runs.record import Record
+from ppo_lab.runs.recorder import RunOptions, RunRecorder
 from ppo_lab.runs.sources import sources_of, stored_sources
 from ppo_lab.settings.schema import check_settings
 from ppo_lab.training.data_parallel import seed_environments
+from ppo_lab.utils.fingerprints import Fingerprints
+from ppo_lab.utils.user_modules import running_modules
 from ppo_lab.variant.loading import VariantSpec, find_variants, variant_files
+
+log = logging.getLogger("ppo_lab")
 
 
 @contextmanager
@@ -47,32 +55,36 @@ def reopen(
     """
     read_config(run_dir)  # taking the lock would create a folder that does not exist
     folder, group = RunFolder(run_dir), ranks()
-    with folder.locked() if group.rank == 0 else nullcontext():
+    with folder.locked() if group.rank == 0 else nullcontext(), ExitStack() as stack:
         config = folder.config = read_config(run_dir)
         _require_same_training(config, to_json(kind), group.size)
         add_run_directory_to_path(config)
         variant = _variant_for(folder.path, config, variant, allow_changed)
         path, state = latest_valid_checkpoint(folder.path) if group.rank == 0 else (None, None)
         path = folder.path / "checkpoints" / group.gather(path and path.name)[0]  # type: ignore[operator]
-        state = state or read_checkpoint(path)
+        state, record = state or read_checkpoint(path), Record.read(folder.path, config)
+        edited = stack.enter_context(code_as_trained(folder.path, config, with_imports=not allow_changed))
         with explained(f"the run again from {path}"), ExitStack() as on_failure:
-            if total is not None:
-                _set_total(config["settings"], total, state["timesteps"])
-            if env is None:
+            total = None if total is None else _checked_total(config["settings"], total, state["timesteps"])
+            if is_remade := env is None:
                 env_config = with_servers(saved_env_config(config, "Pass env= to PPO.resume."), remote or {})
                 env = on_failure.enter_context(closing(make_from_config(env_config)))
+            env = kind._wrap_env(env)
+            _require_same_env(record, env, edited, is_remade)
             with warnings.catch_warnings(action="ignore", category=MissingNormalizer):  # the checkpoint restores it
                 model = kind.load(path, env, device or _device_for(config["settings"].get("device")), variant=variant)
-            described = to_json(describe_env(model.env))
-            _require_same_env(config["settings"], described)
-            if "remote" in described:
-                config["settings"]["remote"] = described["remote"]
+            _require_same_layout(config["settings"], to_json(describe_env(model.env)))
             recorder = record_into(model, folder)
             if (env_seed := config["settings"].get("env_seed")) is not None:  # for a run that is still at step 0
                 seed_environments(model, env_seed)
             recorder.restore(model, state)
+            if total is not None and total != config["settings"]["total_timesteps"]:
+                recorder.note_new_total(model)
+                config["settings"]["total_timesteps"] = total
             RunOptions(**config["recording"])  # raises for a damaged config, while the error can still be explained
             on_failure.pop_all()
+        if record.lost_statistics:
+            log.warning("This run's release did not save the statistics of NormalizeObservation, so they start anew.")
         yield model, recorder
 
 
@@ -91,12 +103,6 @@ def continue_training(
     model.learn(left, callback, reset_num_timesteps=False, run_dir=recorder.folder.path, eval_env=eval_env, **options)
 
 
-def add_run_directory_to_path(config: dict[str, Any]) -> None:
-    """Make the user's modules importable: `module:name` was looked up where the run was started."""
-    if os.path.isdir(config["directory"]) and config["directory"] not in sys.path:
-        sys.path += [os.getcwd(), config["directory"]]
-
-
 def variant_as_trained(folder: Path, config: dict[str, Any]) -> VariantSpec | None:
     """The run's variant, with the code that it trained with. None if neither its files nor their copies load."""
     if None not in config["variant_origins"]:
@@ -108,12 +114,12 @@ def variant_as_trained(folder: Path, config: dict[str, Any]) -> VariantSpec | No
     return None
 
 
-def _set_total(settings: dict[str, Any], total: float, reached: int) -> None:
+def _checked_total(settings: dict[str, Any], total: float, reached: int) -> int:
     total = whole_steps(total) if isinstance(total, float) else total
     check_settings({"total_timesteps": total})
     if total < reached and total != settings["total_timesteps"]:
         raise UsageError(f"The run has {reached:,} steps already. total_timesteps is the new total.")
-    settings["total_timesteps"] = total
+    return total
 
 
 def _variant_for(folder: Path, config: dict[str, Any], given: VariantSpec | None, allow_changed: bool) -> VariantSpec:
@@ -129,7 +135,7 @@ def _variant_for(folder: Path, config: dict[str, Any], given: VariantSpec | None
             parts.append(origin if by_name else next(filter(os.path.isfile, [origin, beside_run]), str(folder / copy)))
         given = "+".join(parts)
     copies = stored_sources(folder, config)
-    changed = config["variant_sources"] if copies is None else copies.changed_files(sources_of(find_variants(given)))
+    changed = config["variant_sources"] if copies is None else copies.changed_variants(sources_of(find_variants(given)))
     if changed and not allow_changed:
         raise UsageError(
             f"The variant's source differs from the run's copy, {', '.join(str(folder / name) for name in changed)}. "
@@ -145,30 +151,25 @@ def _require_same_training(config: dict[str, Any], kind: str, size: int) -> None
         raise UsageError(f"The run had {had} ranks, not {size}. Resume it under torchrun with as many.")
 
 
-def _require_same_env(saved: dict[str, Any], now: dict[str, Any]) -> None:
-    def layout(described: dict[str, Any]) -> tuple[Any, ...]:
-        return described["n_envs"], [
-            name for name in described["vec_wrappers"] if name not in ("VecMonitor", "VecCheckNan")
-        ]
+def _require_same_env(record: Record, env: VecEnv, edited: set[str], is_remade: bool) -> None:
+    """`edited` are the run's modules that have changed. An environment that `is_remade` is from their copies."""
+    now, prints = to_json(describe_env(env)), Fingerprints()
+    stack = None if is_remade and "request" in record.config["command"] else describe_stack(env, prints)
+    record.require_same_env(now, stack)
+    if not is_remade and (names := edited & {each.name for each in running_modules(prints.modules)}):
+        raise UsageError(f"This environment uses {', '.join(sorted(names))}, which has changed since the run began.")
+    if "remote" in now:
+        record.config["settings"]["remote"] = now["remote"]
 
-    ids = [found[0] for each in (saved, now) if (found := re.search(r"[^:]+-v\d+$", str(each["env"])))]
-    if len(set(ids)) > 1:
-        raise UsageError("The run trained on {}, not on {}.".format(*ids))
-    for name in ("env_kwargs", "wrappers", "atari", "other_servers"):
-        if name in saved and name in now and _relevant(saved[name]) != _relevant(now[name]):
-            had, have = ("servers had", "these have") if "remote" in now else ("environment had", "this one has")
-            raise UsageError(f"The run's {had} {name}={saved[name]!r}, and {have} {now[name]!r}.")
+
+def _require_same_layout(saved: dict[str, Any], now: dict[str, Any]) -> None:
+    def layout(described: dict[str, Any]) -> tuple[Any, ...]:
+        return described["n_envs"], [name for name in described["vec_wrappers"] if name not in WATCHING]
+
     if layout(saved) != layout(now):
         raise UsageError(
             "The run had {} environments under {}, and these are {} under {}.".format(*layout(saved), *layout(now))
         )
-
-
-def _relevant(setting: Any) -> Any:
-    """An environment's setting without `render_mode`, which cannot change its episodes. `True` means no keywords."""
-    if isinstance(setting, dict):
-        return {name: value for name, value in setting.items() if name != "render_mode"}
-    return {} if setting is None or setting is True else setting
 
 
 def _device_for(saved: Any) -> str:

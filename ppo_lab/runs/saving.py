@@ -1,23 +1,21 @@
 """Decides what goes into a model file, and how it is loaded back. `model_file.py` has the file's layout."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from stable_baselines3.common.save_util import load_from_zip_file
 
 from ppo_lab.engines.device import device_for_engine
-from ppo_lab.envs.normalization import scale_alike, scaling_of
-from ppo_lab.errors import MissingNormalizer, UsageError, describe
+from ppo_lab.errors import UsageError, describe
 from ppo_lab.policy.action_parts import is_hybrid
 from ppo_lab.policy.building import is_maskable, is_recurrent, with_defaults
-from ppo_lab.runs.config import read_config
+from ppo_lab.runs.carrying import Carried
 from ppo_lab.runs.model import WholeModel
 from ppo_lab.runs.model_file import NEEDS_PPO_LAB, NEEDS_VARIANT, ModelExtras, PathOrFile, read_extras, write_model
+from ppo_lab.runs.start import Start
 from ppo_lab.settings.schema import OWN_SETTINGS
 from ppo_lab.training.trainer import Trainer
 from ppo_lab.variant.combined import CombinedVariant
@@ -38,18 +36,18 @@ class ModelSaver:
         If the file's variant cannot be found, the model can predict but not train, and saves that part unchanged.
         """
         self._loading = loading
-        self.scaling: list[list[float]] | None = None if loading is None else loading.settings.get("scaling")
-        """What the loaded file says of its normaliser, from `scaling_of`. Older files and SB3's say nothing."""
+        self.carried = Carried()
         self._of_missing_variant = loading if lacks_variant else None
 
-    def save(self, model: WholeModel, trainer: Trainer, path: PathOrFile, sb3_save: Callable[[Any], None]) -> None:
+    def save(
+        self, model: WholeModel, trainer: Trainer, start: Start, path: PathOrFile, sb3_save: Callable[[Any], None]
+    ) -> None:
         extras, variant = self._extras(model, trainer), trainer.variant
+        extras.settings["lineage"] = start.lineage(model, variant)
         states: dict[str, Any] = {}
-        if changed := variant.changed_options():
+        if lost := [name for name, each in extras.state.get("attributes", {}).items() if each is None]:
             trainer.say_once(
-                partial(warnings.warn, stacklevel=4),
-                f"The variant {variant.name} has changed its option {', '.join(changed)}, which is saved as it was "
-                "given. Keep a value that changes in self.state.",
+                partial(warnings.warn, stacklevel=4), f"The file lacks {', '.join(lost)}, which cannot be pickled."
             )
         if variant.actor_changes:
             states = {NEEDS_VARIANT: {}}
@@ -89,30 +87,17 @@ class ModelSaver:
         _set_parameters(model, trainer, parameters, extras, exact_match, sb3_set)
         _restore(model, trainer, extras)
 
-    def finish_loading(self, model: WholeModel, trainer: Trainer, variant_was_given: bool) -> None:
+    def finish_loading(self, model: WholeModel, trainer: Trainer, given: Mapping[str, Any]) -> None:
+        """`given` are the keywords of `PPO.load`."""
         extras, self._loading, variant = self._loading or ModelExtras(), None, trainer.variant
         changes = variant.actor_changes
-        if not variant_was_given and changes != extras.settings.get("actor_changes", changes):
+        if given.get("variant") is None and changes != extras.settings.get("actor_changes", changes):
             raise UsageError(
                 f"The variant {variant.name} now changes the policy's {', '.join(changes)}, and did not when "
                 "this model was saved. Pass the variant as it was, or pass variant= to go on with the new one."
             )
         if self._of_missing_variant is None:
-            _restore(model, trainer, extras)
-
-    def warn_of_missing_normalizer(self, model: WholeModel, path: PathOrFile) -> None:
-        """Warn if the loaded policy would see its observations scaled otherwise than in training."""
-        file, found = _normalizer_beside(path), scaling_of(model.get_vec_normalize_env())
-        advice = f"Pass env=VecNormalize.load({str(file or 'its saved normaliser')!r}, env), or use ppo-lab export."
-        if (self.scaling or file) and not found:
-            message = f"normalised observations, and acts wrongly on raw ones. {advice}"
-        elif self.scaling and not scale_alike(self.scaling, found):
-            message = f"normalised observations, with other statistics than this VecNormalize has. {advice}"
-        elif self.scaling == [] and found and model.num_timesteps:
-            message = "raw observations, and this VecNormalize scales them."
-        else:
-            return
-        warnings.warn(f"This model was trained on {message}", MissingNormalizer, stacklevel=3)
+            _restore(model, trainer, extras, given.get("variant_kwargs") or ())
 
     def require_saved_variant(self) -> None:
         if self._of_missing_variant is not None:
@@ -123,16 +108,23 @@ class ModelSaver:
 
     def _extras(self, model: WholeModel, trainer: Trainer) -> ModelExtras:
         settings, variant = {name: getattr(model, name) for name in _PLAIN_SETTINGS}, trainer.variant
-        settings["scaling"] = self.scaling if model.env is None else scaling_of(model.get_vec_normalize_env())
+        if model.env is not None:
+            self.carried.follow(model.env)
+        settings["scaling"], learned = self.carried.scaling, {"learned": self.carried.stored()}
         if (kept := self._of_missing_variant) is not None:
-            return ModelExtras(kept.settings | settings, kept.options, kept.state)
+            return ModelExtras(kept.settings | settings, kept.options, kept.state | learned)
         settings |= {"variant": variant.name, "variant_by_name": all(source.by_name for source in variant.sources)}
         settings["actor_changes"] = variant.actor_changes
         tensors = {name: tensor.detach() for name, tensor in variant.owned.tensors().items()}
         state = {"variant": tensors, "optimizers": trainer.optimizers.state_dict()}
         own = {name: optimizer.state_dict() for name, optimizer in variant.owned.optimizers().items()}
-        added = {"updates": trainer.optimizers.updates, "variant_optimizers": own}
-        return ModelExtras(settings, variant.given_options, state | added)
+        added = {
+            "updates": trainer.optimizers.updates,
+            "variant_optimizers": own,
+            "attributes": variant.attributes.save(),
+        }
+        added["first_arrays"] = variant.attributes.first_arrays()
+        return ModelExtras(settings, variant.given_options, state | added | learned)
 
 
 def prepare_loading(
@@ -193,16 +185,6 @@ def _set_parameters(
         ) from error
 
 
-def _normalizer_beside(path: PathOrFile) -> Path | None:
-    """If the file is a run's model, and that run normalised its observations: the normaliser's file."""
-    with suppress(TypeError, UsageError, OSError):  # it is an open file, or not in a run's folder
-        file = Path(path)  # type: ignore[arg-type]
-        if file.stem in ("model", "best_model") and (given := read_config(file.parent)["settings"].get("normalize")):
-            scales_observations = not isinstance(given, dict) or given.get("norm_obs", True)
-            return file.with_name(f"{file.stem.removesuffix('model')}vecnormalize.pkl") if scales_observations else None
-    return None
-
-
 def _only_we_can_run(model: WholeModel) -> list[str]:
     """The model's features with which SB3 and sb3-contrib would load another policy, or none."""
     kind = type(model.policy)
@@ -214,12 +196,13 @@ def _only_we_can_run(model: WholeModel) -> list[str]:
     return [name for name, is_used in features.items() if is_used]
 
 
-def _restore(model: WholeModel, trainer: Trainer, extras: ModelExtras) -> None:
+def _restore(model: WholeModel, trainer: Trainer, extras: ModelExtras, new_options: Collection[str] = ()) -> None:
+    if not new_options:  # from which `setup` may have computed others
+        trainer.variant.attributes.use_first_arrays(extras.state.get("first_arrays", {}))
+    trainer.variant.attributes.restore(extras.state.get("attributes", {}), new_options)
     trainer.variant.owned.restore(extras.state.get("variant", {}))
     trainer.optimizers.load_state_dict(extras.state.get("optimizers", {}))
-    for name, optimizer in trainer.variant.owned.optimizers().items():
-        if name in extras.state.get("variant_optimizers", {}):
-            optimizer.load_state_dict(extras.state["variant_optimizers"][name])
+    trainer.variant.owned.restore_optimizers(extras.state.get("variant_optimizers", {}))
     # SB3's files and our first ones count epochs only.
     trainer.optimizers.updates = extras.state.get("updates", model._n_updates // model.n_epochs)
 

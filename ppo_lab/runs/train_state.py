@@ -3,14 +3,14 @@
 import logging
 import random
 from collections import deque
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import torch
 
 from ppo_lab.distributed import ranks
-from ppo_lab.envs.config import normalizer_keywords
-from ppo_lab.envs.normalization import read_statistics, write_statistics
+from ppo_lab.envs.normalization import normalizer_keywords, read_statistics, write_statistics
 from ppo_lab.envs.tensor.state import capture_env_state, restore_env_state
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
 from ppo_lab.errors import UsageError
@@ -39,6 +39,8 @@ def capture_state(model: WholeModel, trainer: Trainer) -> TrainState:
         "update_index": optimizers.updates,
         "generators": RngState(model.device).as_data(),
         "variant": {name: each.detach().clone() for name, each in variant.owned.tensors().items() if ".state." in name},
+        "attributes": variant.attributes.save(),
+        "variant_optimizers": {name: deepcopy(each.state_dict()) for name, each in variant.owned.optimizers().items()},
         "normalizer": None if normalizer is None else read_statistics(normalizer),
         "normalizer_settings": None if normalizer is None else normalizer_keywords(normalizer),
         "running": running,
@@ -64,7 +66,9 @@ def restore_state(model: WholeModel, trainer: Trainer, state: TrainState) -> Non
         setattr(model, attribute, state[name])
     optimizers.gradient_steps = state["gradient_steps"]
     optimizers.updates = state.get("update_index", optimizers.updates)
+    variant.attributes.restore(state.get("attributes", {}))
     variant.owned.restore(state["variant"])
+    variant.owned.restore_optimizers(state.get("variant_optimizers", {}))
     model.ep_info_buffer = deque(state["recent"], model._stats_window_size)
     model.ep_success_buffer = deque(state["successes"], model._stats_window_size)
     normalizer = model.get_vec_normalize_env()

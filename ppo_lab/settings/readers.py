@@ -30,6 +30,8 @@ def whole(value: Any) -> int:
     """An integer, which may be written as 1e5 or 100_000."""
     if not number(value).is_integer():
         raise UsageError(f"Expected a whole number, not {value!r}.")
+    if abs(number(value)) >= 2**63:
+        raise UsageError(f"{value} is too large.")
     return value if isinstance(value, int) else int(number(value))
 
 

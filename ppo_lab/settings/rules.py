@@ -34,6 +34,10 @@ def _number(test: Callable[[Any], bool], expected: str, kind: type = Real) -> Ru
     return Rule(lambda x: isinstance(x := as_number(x), kind) and not isinstance(x, bool) and test(x), expected)
 
 
+def up_to(most: int) -> Rule:
+    return _number(lambda value: 1 <= value <= most, f"a whole number from 1 to {most:,}", Integral)
+
+
 COUNT = _number(lambda value: value >= 1, "a whole number from 1", Integral)
 NATURAL = _number(lambda value: value >= 0, "a whole number from 0", Integral)
 SEED = _number(lambda value: 0 <= value < 2**32, "a whole number from 0 to 2**32 - 1", Integral).or_none()

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from time import perf_counter
 
 from stable_baselines3.common.buffers import RolloutBuffer
-from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from ppo_lab.envs.masks import MaskReader, offers_masks
@@ -24,7 +24,7 @@ from ppo_lab.training.model import Model
 from ppo_lab.training.rollout.advantages import estimate_advantages, prepare_rollout
 from ppo_lab.training.rollout.buffer import Buffer
 from ppo_lab.training.rollout.buffer_choice import fit_buffer_to_env
-from ppo_lab.training.rollout.callbacks import callbacks_in, has_users_callback
+from ppo_lab.training.rollout.callbacks import has_users_callback
 from ppo_lab.training.rollout.device_collector import DeviceCollector
 from ppo_lab.training.rollout.host_collector import HostCollector
 from ppo_lab.training.rollout.loop import Collector, RolloutLoop
@@ -162,7 +162,7 @@ class OwnLoop:
             model.policy.set_training_mode(False)
         trainer.rollouts += 1
         if trainer.rollouts == 1:
-            _advise_on_masks(model, env, callback)
+            _advise_on_masks(model, env)
         rule = trainer.open_buffer(env, buffer, n_steps, model._last_obs)
         if model.use_sde:
             model.policy.reset_noise(env.num_envs)
@@ -199,10 +199,8 @@ def _log_update(model: Model, runs: list[PhaseRun], logged: dict[str, float]) ->
             print(f"Early stopping in epoch {len(run.epochs) - 1}: the KL reached {run.stopped_at_kl:.3g}.")
 
 
-def _advise_on_masks(model: Model, env: VecEnv, callback: BaseCallback) -> None:
-    if model.action_masks and any(type(each) is EvalCallback for each in callbacks_in(callback)):
-        log.warning("EvalCallback evaluates without action masks. Use sb3-contrib's MaskableEvalCallback.")
-    elif not model.action_masks and not is_maskable(type(model.policy)) and offers_masks(env):
+def _advise_on_masks(model: Model, env: VecEnv) -> None:
+    if not model.action_masks and not is_maskable(type(model.policy)) and offers_masks(env):
         log.warning("The environment offers action masks. To use them, pass action_masks=True or --action-masks.")
 
 

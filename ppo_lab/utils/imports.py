@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from ppo_lab.errors import UsageError, describe, unknown
+from ppo_lab.utils.user_modules import import_current
 
 # The modules of each extra, with the packages that provide them.
 _EXTRAS = {
@@ -20,17 +21,22 @@ _EXTRAS = {
     "Ray": {"ray": "ray"},
     "tune": {"optuna": "optuna"},
     "export": {"onnx": "onnx", "onnxscript": "onnxscript", "onnxruntime": "onnxruntime"},
-    "Box2D": {"Box2D": 'swig "gymnasium[box2d]"'},
+    "Box2D": {"Box2D": '"gymnasium[box2d]"'},
     "video": {"imageio": "imageio", "imageio_ffmpeg": "imageio-ffmpeg", "pygame": "pygame-ce"},
 }
 
 
-def load_module(name: str) -> ModuleType:
-    """Import a module, also from the working directory, which is not on the path of an installed command."""
+def include_working_directory() -> None:
+    """It is not on the path of an installed command."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+
+
+def load_module(name: str) -> ModuleType:
+    """Import a module, also from the working directory."""
+    include_working_directory()
     try:
-        return import_module(name)
+        return import_current(name)
     except Exception as error:
         raise UsageError(f"Cannot import {name!r}: {describe(error)}") from error
 

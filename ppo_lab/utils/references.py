@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from ppo_lab.users_code import is_users_file
+from ppo_lab.users_code import is_own_file
 from ppo_lab.utils.bytecode import names_in
 
 _MAX_OBJECTS = 100_000
@@ -44,7 +44,7 @@ def _held_by(value: Any) -> Iterable[Any]:
 
 def _globals_of(function: types.FunctionType) -> Iterator[Any]:
     """Of a module that it uses, it can read the attributes that it names."""
-    if _is_own_file(function.__code__.co_filename):
+    if is_own_file(function.__code__.co_filename):
         names = names_in(function.__code__)
         for value in (*map(function.__globals__.get, names.globals), *map(sys.modules.get, names.imports)):
             is_module = type(value) is types.ModuleType and _is_own(value)
@@ -54,9 +54,4 @@ def _globals_of(function: types.FunctionType) -> Iterator[Any]:
 def _is_own(module: types.ModuleType | None) -> bool:
     """A notebook has no file, and a module that was loaded from a path may not be registered."""
     file = getattr(module, "__file__", None)
-    return _is_own_file(file) if file else module is None or module.__name__ == "__main__"
-
-
-def _is_own_file(file: str) -> bool:
-    """An installed package cannot name the user's model."""
-    return is_users_file(file) and "site-packages" not in file
+    return is_own_file(file) if file else module is None or module.__name__ == "__main__"

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ppo_lab.capture.guard import same_value
 from ppo_lab.errors import UsageError, describe
 from ppo_lab.hooks import VARIANT_HOOKS
 from ppo_lab.policy.changes import OriginalPolicy
 from ppo_lab.policy.heads import AWAITS_HEADS, Heads
 from ppo_lab.policy.inspection import refuse_lazy_layers
 from ppo_lab.utils.bytecode import names_in
+from ppo_lab.utils.seeding import keeping_the_seed
 from ppo_lab.variant import results
+from ppo_lab.variant.attributes import ChangedAttributes
 from ppo_lab.variant.batch import Batch
 from ppo_lab.variant.loading import VariantSpec, find_variants
 from ppo_lab.variant.options import instantiate, options_of
@@ -94,12 +95,6 @@ class CombinedVariant:
         """Every option's value, defaults included."""
         return {name: getattr(part, name) for part in self.parts for name in options_of(type(part))}
 
-    def changed_options(self) -> list[str]:
-        """The options that a hook has assigned to since `setup`."""
-        return [
-            name for name, value in self.options().items() if not same_value(value, self._options_after_setup[name])
-        ]
-
     def setup(self, policy: ActorCriticPolicy) -> None:
         """Run each part's `setup`, note what that changed in the policy, and move the parts' tensors to its device."""
         device = policy.device
@@ -109,11 +104,13 @@ class CombinedVariant:
         vars(policy)[AWAITS_HEADS] = True
         for part in self.parts:
             try:
-                part.setup(policy)
+                with keeping_the_seed(device):
+                    part.setup(policy)
             except Exception as error:
                 raise UsageError(f"The setup of the variant {self.name} failed: {describe(error)}") from error
         del vars(policy)[AWAITS_HEADS]
-        self._options_after_setup = self.options()
+        self.first_options = self.options()
+        """As they were after `setup`. A hook may change them later."""
         refuse_lazy_layers(policy, *self.owned.modules())
         self.actor_changes = self.original_policy.actor_changes(policy)
         self.changes_layers = not self.original_policy.fits(policy)
@@ -122,6 +119,7 @@ class CombinedVariant:
         self.owned.note_members_of(policy.to(device))
         self.owned.move_to(device)
         self.heads = self._install_heads(policy)
+        self.attributes = ChangedAttributes(self.parts, policy, self.owned)
         keys = [results.info_keys(part.info_keys(), _who(part, "info_keys")) for part in self._owners["info_keys"]]
         self.info_keys = tuple(dict.fromkeys(key for each in keys for key in each))
 

@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, Union
 
 from ppo_lab.errors import UsageError, describe, unknown
-from ppo_lab.variant.user_modules import UserModule, imported_by, is_edited, note_imported, prepare_imports, read_source
+from ppo_lab.utils.user_modules import UserModule, imported_by, is_edited, note_imported, prepare_imports, read_source
 
 if TYPE_CHECKING:
     from ppo_lab.variant.variant import Variant

@@ -57,6 +57,10 @@ class OwnedTensors:
         """Those that the variants have made and step themselves."""
         return dict(self._members(Optimizer))
 
+    def members(self) -> dict[str, Any]:
+        """All that is saved through this class, by name."""
+        return self.tensors() | dict(self._members(nn.Module)) | self.optimizers()
+
     def restore(self, saved: Mapping[str, Tensor]) -> None:
         """Load those of the saved tensors that belong to these variants."""
         current = self.tensors()
@@ -70,6 +74,11 @@ class OwnedTensors:
             elif name in current:
                 raise UsageError(f"The saved {name} has shape {tuple(value.shape)}, not {tuple(current[name].shape)}.")
         self.keep_state_addresses()
+
+    def restore_optimizers(self, saved: Mapping[str, Any]) -> None:
+        for name, optimizer in self.optimizers().items():
+            if name in saved:
+                optimizer.load_state_dict(saved[name])
 
     def keep_state_addresses(self) -> None:
         """Call this after a hook has run, so that each entry of `state` stays at its address.

@@ -12,9 +12,7 @@ import pytest
 import stable_baselines3 as sb3
 
 import ppo_lab
-from ppo_lab.cli.sweeping.jobs import JobStatus, run_job
-from ppo_lab.runs import evaluation
-from ppo_lab.runs.recorder import RunRecorder
+from ppo_lab.runs import evaluation, experiment
 from ppo_lab.settings import readers, schema
 from ppo_lab.variant import loading
 from tests.cli.helpers import QUICK, at_step_40, lab
@@ -70,13 +68,7 @@ class Keep(BaseCallback):
 """
 
 
-@pytest.fixture(autouse=True)
-def _sweep_in_this_process(monkeypatch):
-    def run(jobs):
-        return (JobStatus(job, None, run_job(job, 1, lambda steps: None)) for job in jobs)
-
-    monkeypatch.setattr("ppo_lab.cli.sweeping.launch.runner_for", lambda own: run)
-    monkeypatch.setattr(sys, "path", list(sys.path))
+pytestmark = pytest.mark.usefixtures("sweeps_here")
 
 
 @pytest.fixture
@@ -84,8 +76,8 @@ def later_release(monkeypatch, tmp_path_factory):
     """One more flag and setting, and other comments and docstrings in a built-in variant."""
     monkeypatch.setitem(schema.SETTINGS, "novel", schema.Setting("novel", readers.number, 0.5, ""))
     monkeypatch.setitem(schema.GROUPS, "later", (schema.SETTINGS["novel"],))
-    resolved = RunRecorder._resolved_settings
-    monkeypatch.setattr(RunRecorder, "_resolved_settings", lambda *args: resolved(*args) | {"novel": 0.5})
+    resolved = experiment.model_settings
+    monkeypatch.setattr(experiment, "model_settings", lambda *args: resolved(*args) | {"novel": 0.5})
     folder = Path(shutil.copytree(ROOT / "variants", tmp_path_factory.mktemp("release") / "variants"))
     path = folder / "ppo_dual_clip.py"
     path.write_text("# A remark.\n" + path.read_text().replace('"""The ratio', '"""Reworded: the ratio'))
@@ -108,7 +100,7 @@ def test_a_released_sweep_carries_on_in_a_later_release(here, later_release, cap
 
     assert lab("compare") == 0
     assert {name.split(",")[0]: row["seeds"] for name, row in arms(here).items()} == {"mine": "3", "ppo_dual_clip": "3"}
-    assert "has no copy of the modules" in capsys.readouterr().out
+    assert "kept no copy of some of its code" in capsys.readouterr().out
 
     assert lab(f"{RELEASED_SWEEP} --seeds 1 --dry-run") == 0
     later_release.write_text(later_release.read_text().replace("batch.advantage < 0", "batch.advantage <= 0"))

@@ -39,8 +39,11 @@ def test_the_table_shows_what_differs_and_every_run(here, capsys):
     assert [(row["remarks"], row["verdict"]) for row in found.values()] == [
         ("", "baseline"),
         ("1 unfinished", "none: under 5 seeds"),
-        ("2 diverged", "better, among the runs that survived"),
+        ("2 diverged", "better"),
     ]
+    assert [found["ppo"][key] for key in ("low", "high", "min", "max")] == ["", "", "1.0", "50.0"]
+    assert "range & mean" in (here / "comparison/arms.tex").read_text()
+    assert "95%" not in said + (here / "comparison/curves.svg").read_text().replace('"95%', "")
     assert "Counted once" in said
     assert "torn/seed-0/config.json is damaged" in said
     assert (here / "comparison/curves.png").read_bytes().startswith(b"\x89PNG")
@@ -77,16 +80,34 @@ def test_a_curve_is_the_mean_of_the_episodes_near_each_point(here):
     assert (points["x"].iloc[-1], points["iqm"].iloc[1]) == (1000, np.mean(range(20, 40)))
 
 
+def test_a_seed_that_diverged_counts_as_the_worst_score(here, capsys):
+    fake(here, "ppo", range(200, 210))
+    fake(here, "wild", range(300, 305), gamma=0.5)
+    fake(here, "wild", [0] * 5, "diverged", 5, curve=lambda seed: [1] * 8, gamma=0.5)
+    assert lab("compare") == 0
+    wild = arms(here)["wild"]
+    assert (wild["seeds"], wild["verdict"], wild["remarks"]) == ("10", "no clear difference", "5 diverged")
+    assert f"counts as the worst score, {float(wild['min']):.6g}." in capsys.readouterr().out
+    assert float(wild["min"]) < 200
+    assert set(pandas.read_csv("comparison/curves.csv")["runs"]) == {10}
+
+
 def test_auc_ranks_arms_that_end_alike_and_bands_stay_under_the_ceiling(here):
     for name, solved in (("ppo", 6), ("quick", 3)):
-        fake(here, name, [500] * 5, curve=lambda seed, at=solved: [9 + seed] * at + [500] * (8 - at), gamma=solved / 10)
+        fake(
+            here,
+            name,
+            [500] * 10,
+            curve=lambda seed, at=solved: [9 + seed % 5] * at + [500] * (8 - at),
+            gamma=solved / 10,
+        )
     assert lab("compare") == 0
     assert arms(here)["quick"]["verdict"] == "no clear difference"
     assert lab("compare --metric auc") == 0
     assert arms(here)["quick"]["verdict"] == "better"
     assert float(arms(here)["quick"]["difference"]) == pytest.approx(3 / 8 * (500 - 11), rel=0.03)
     points = pandas.read_csv("comparison/curves.csv")
-    assert (points["low"].min(), points["high"].max()) == (9, 500)
+    assert (points["min"].min(), points["high"].max()) == (9, 500)
 
 
 def test_three_environments_get_one_verdict_that_no_one_of_them_gives(here, capsys):
@@ -94,7 +115,7 @@ def test_three_environments_get_one_verdict_that_no_one_of_them_gives(here, caps
         for name, lead in (("ppo,preset=tuned", 0), ("spo,preset=tuned", 2)):
             returns = [1 + scale * (4 + lead + each) for each in range(5)]
             fake(here, name, returns, curve=lambda seed: [1] * 8, env=env, gamma=lead / 10, variant=name[:3])
-        fake(here, "λ", [0], "diverged", env=env, gamma=0.5, variant="wild")
+        fake(here, "λ", [0], "failed", env=env, gamma=0.5, variant="wild")
     fake(here, "alone", [1], env="a", gamma=1, variant="other")
     assert lab("compare") == 0
     said = capsys.readouterr().out
@@ -105,7 +126,7 @@ def test_three_environments_get_one_verdict_that_no_one_of_them_gives(here, caps
     assert other.verdict == "better"
     assert "c 1 to 10001" in " ".join(said.split())
     assert "for lack of scores on some: alone; λ" in said
-    assert r"\quad $\lambda$: 1 diverged" in (here / "comparison/arms.tex").read_text()
+    assert r"\quad $\lambda$: 1 failed" in (here / "comparison/arms.tex").read_text()
     assert "λ (3 failed)" in (here / "comparison/curves.svg").read_text()
     shares = pandas.read_csv("comparison/profiles.csv").query("score == 0.75")["share"]
     assert shares.tolist() == pytest.approx([0.2, 0.6])

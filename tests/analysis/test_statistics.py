@@ -10,7 +10,7 @@ from benchmarks.studies import simulation
 from ppo_lab.analysis import aggregate
 from ppo_lab.analysis.verdicts import interquartile_mean, verdicts
 
-RETURNS = st.lists(st.sampled_from([500.0, 0.1]) | st.integers(-999, 999).map(float), min_size=2, max_size=25)
+RETURNS = st.lists(st.sampled_from([500.0, 0.1]) | st.integers(-999, 999).map(float), min_size=10, max_size=25)
 DRAWS = simulation.DRAWS | {"two values": lambda rng, shape: rng.integers(2, size=shape)}
 
 
@@ -68,6 +68,13 @@ def test_the_test_across_environments_counts_the_ways_to_swap_runs():
     assert aggregate.verdicts([low, low[:2]], [[high, high]])[0].p is None
 
 
+@pytest.mark.parametrize("draw", simulation.DRAWS)
+def test_an_interval_holds_the_truth_at_every_number_of_seeds_for_which_it_is_shown(draw):
+    shown = [n for n in range(1, 13) if np.isfinite(interquartile_mean(np.arange(n)).low)]
+    assert shown[0] == 8
+    assert min(simulation.coverage(DRAWS[draw], n, 4000) for n in shown) >= 0.9
+
+
 def test_every_environment_counts_equally():
     scores = [np.zeros(4), np.ones(40)]
     assert aggregate.interquartile_mean(scores).middle == pytest.approx(0.5)
@@ -85,10 +92,10 @@ def test_an_interval_stays_within_the_returns_and_is_a_point_only_if_they_are(re
 
 
 def test_one_collapsed_seed_widens_the_interval_at_a_ceiling():
-    # The deviation is sqrt(32,000), so the mean's standard error is 80, and t(4) is 2.776.
-    assert interquartile_mean(np.array([500, 500, 500, 500, 100])) == (
+    # The deviation is sqrt(20,000), so the mean's standard error is 50, and t(7) is 2.365.
+    assert interquartile_mean(np.array([500] * 7 + [100])) == (
         500,
-        pytest.approx(500 - 2.776 * 80, abs=0.1),
+        pytest.approx(500 - 118.2, abs=0.1),
         500,
     )
 

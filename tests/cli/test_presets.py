@@ -214,7 +214,8 @@ def test_a_preset_in_a_national_encoding_is_read_with_a_warning(here, encoding, 
 
 
 def test_tuned_says_which_entries_it_has(here, capsys):
-    assert lab("train --env CartPole-v0 --preset tuned") == 2
+    assert lab("train --env FrozenLake-v1 --preset tuned") == 2
     said = capsys.readouterr().err
     assert "entry in the preset tuned" in said
-    assert "CartPole-v1" in said
+    assert lab("train --env CartPole-v0 --preset tuned") == 2
+    assert "one for CartPole-v1" in capsys.readouterr().err

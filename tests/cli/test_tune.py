@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from optuna.distributions import FloatDistribution
 
-from ppo_lab.cli.sweeping.jobs import JobStatus, run_job
 from ppo_lab.cli.tuning.space import as_text
 from tests.cli.helpers import QUICK, lab
 from tests.files import config, write
@@ -21,16 +20,8 @@ MATCHING = "--env tests.toys:Matching --n-steps 32 --batch-size 32 --total-times
 
 
 @pytest.fixture(autouse=True)
-def trained(monkeypatch):
-    """The folder of each run that is trained."""
-    folders = []
-
-    def run(jobs):
-        folders.extend(job.folder for job in jobs)
-        return (JobStatus(job, None, run_job(job, 1, lambda steps: None)) for job in jobs)
-
-    monkeypatch.setattr("ppo_lab.cli.sweeping.launch.runner_for", lambda own: run)
-    return folders
+def trained(sweeps_here):
+    return sweeps_here
 
 
 def trials(here):

@@ -72,7 +72,7 @@ def test_workers_send_masks_with_the_step(monkeypatch):
         model, calls, call = masked(env).learn(48), [], WorkerPool.call
         monkeypatch.setattr(WorkerPool, "call", lambda *args, **named: calls.append(args[1]) or call(*args, **named))
         model.learn(96, reset_num_timesteps=False)
-        assert calls == []
+        assert calls == ["visit"]  # at the end, for what the wrappers have learnt
         env.env_method("set_wrapper_attr", "allowed", [np.arange(5) == 2])
         assert np.array(env.env_method("action_masks")).tolist() == [[False, False, True, False, False]] * 3
 
@@ -239,19 +239,19 @@ def test_masks_that_are_off_get_one_hint(caplog):
     assert caplog.text.count("offers action masks") == 1
 
 
-def test_contribs_callback_evaluates_with_masks_and_sb3s_gets_a_warning(caplog):
-    callback = MaskableEvalCallback(make_env(Masked), eval_freq=16, deterministic=False, verbose=0)
-    masked(vec(Masked)).learn(32, callback)
-    assert np.isfinite(callback.last_mean_reward)
-    masked(vec(Masked)).learn(32, EvalCallback(make_env(Noise, env_kwargs={"action_space": spaces.Discrete(5)})))
-    assert caplog.text.count("EvalCallback evaluates without action masks") == 1
+@pytest.mark.parametrize("kind", [MaskableEvalCallback, EvalCallback])
+@pytest.mark.parametrize("env", ["Taxi-v4", Masked], ids=["info", "method"])
+def test_either_callback_evaluates_with_masks(kind, env):
+    callback = kind(make_env(env, 2), eval_freq=16, n_eval_episodes=3, deterministic=False, verbose=0)
+    masked(make_env(env, 2)).learn(32, callback)
+    assert callback.last_mean_reward >= -200  # a forbidden action costs 10 in Taxi, and raises in the other
 
 
-class StrictTaxi(gymnasium.Wrapper):
-    def step(self, action):
-        taxi = self.unwrapped
-        assert taxi.action_mask(taxi.s)[action], "a forbidden action was taken"
-        return super().step(action)
+def test_predict_needs_masks_except_in_contribs_class():
+    observation = Masked().reset()[0]
+    with pytest.raises(ppo_lab.UsageError, match="predict needs action_masks="):
+        masked(vec(Masked)).predict(observation)
+    assert ppo_lab.MaskablePPO("MlpPolicy", Masked()).predict(observation)[0] in range(5)
 
 
 @pytest.mark.slow

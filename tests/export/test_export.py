@@ -2,10 +2,13 @@
 
 import json
 import shutil
+import sys
 import warnings
+import zipfile
 from functools import partial
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from gymnasium import spaces
@@ -119,15 +122,14 @@ def test_so_does_torchs_own_format(case, here):
     assert_same([found] if case == "beta" else found, expected)
 
 
-def test_a_model_file_needs_its_normaliser(here, capsys):
+def test_a_model_file_has_its_normaliser(here):
     (model := trained("stacked", here / "run")).save("mine.zip")
-    assert lab("export mine.zip --out policy.pt2") == 2
-    assert "Pass its VecNormalize with --normalizer" in capsys.readouterr().err
+    assert lab("export mine.zip --out own.pt2") == 0
     inputs, expected = played("stacked", model)
     assert lab("export mine.zip --normalizer run/vecnormalize.pkl --out policy.pt2") == 0
     (here / "run/model.zip").unlink()  # as after a kill, which leaves only checkpoints
     assert lab("export run --out killed.pt2") == 0
-    for name in ("policy.pt2", "killed.pt2"):
+    for name in ("own.pt2", "policy.pt2", "killed.pt2"):
         assert_same([torch.export.load(name).module()(torch.tensor(inputs["obs"]))], expected)
 
 
@@ -148,6 +150,7 @@ def test_a_normaliser_that_is_not_the_models_is_named(here, capsys):
         assert words in capsys.readouterr().err
     with pytest.warns(UserWarning, match="fresh.pkl has other statistics"):
         assert lab("export mine.zip --normalizer fresh.pkl --out policy.pt2") == 0
+    fresh.step(np.zeros((fresh.num_envs, 2)))
     for file, words in (("mine.zip", "other statistics"), ("raw.zip", "on raw observations")):
         with pytest.warns(UserWarning, match=words):
             ppo_lab.PPO.load(file, fresh)
@@ -174,12 +177,12 @@ def test_an_export_that_fails_or_differs_is_not_written(branches, message, here,
     assert not (here / "policy.pt2").exists()
 
 
-def test_loading_without_the_normaliser_warns(here):
+def test_loading_without_an_environment_warns(here):
     trained("stacked", here / "run")
     shutil.copy("run/model.zip", "moved.zip")
-    for path, env in (("run/model.zip", None), ("moved.zip", None), ("run/model", env_of("stacked"))):
+    for path in ("run/model.zip", "moved.zip"):
         with pytest.warns(UserWarning, match="trained on normalised observations"):
-            ppo_lab.PPO.load(path, env)
+            ppo_lab.PPO.load(path)
     env = env_of("stacked", normalize=False)
     env.venv = VecNormalize.load("run/vecnormalize.pkl", env.venv)
     with warnings.catch_warnings(action="error", category=UserWarning):
@@ -190,6 +193,18 @@ def test_loading_without_the_normaliser_warns(here):
 def test_a_released_run_warns_too_and_is_exported(here):
     run = shutil.copytree(ROOT / "tests/fixtures/run-format-1", here / "run")
     assert json.loads((run / "config.json").read_text())["settings"]["normalize"]
-    with pytest.warns(UserWarning, match=r"run/vecnormalize\.pkl"):
+    with pytest.warns(UserWarning, match="trained on normalised observations"):
         ppo_lab.PPO.load(run / "model.zip")
     assert lab("export run --out policy.pt2") == 0
+
+
+def test_bounds_at_the_largest_float_are_no_obstacle_and_a_file_holds_no_path(here):
+    largest = np.finfo(np.float32).max
+    env = Noise(spaces.Box(-largest, largest, (24,)), WIDE)
+    ppo_lab.PPO("MlpPolicy", env, policy_kwargs={"activation_fn": torch.nn.ReLU}, seed=0).save("m")
+    for name in ("p.onnx", "p.pt2"):
+        assert lab(f"export m.zip --out {name}") == 0
+    with zipfile.ZipFile("p.pt2") as members:
+        contents = [(here / "p.onnx").read_bytes(), *map(members.read, members.namelist())]
+    assert not [path for path in (ROOT, sys.prefix) for each in contents if str(path).encode() in each]
+    assert [each.version for each in onnx.load("p.onnx").opset_import] == [18]

@@ -102,8 +102,8 @@ def test_on_host_environments_episodes_restart_and_the_rest_carries_on(tmp_path,
     with pytest.raises(UsageError, match="Pass env="):
         ppo_lab.PPO.resume(tmp_path)
     with pytest.raises(UsageError, match=r"had 2 environments under \['VecNormalize'\]"):
-        ppo_lab.PPO.resume(tmp_path, build().env)
-    resumed = ppo_lab.PPO.resume(tmp_path, build(wrap=VecNormalize).env)
+        ppo_lab.PPO.resume(tmp_path, build(n_envs=3).env)
+    resumed = ppo_lab.PPO.resume(tmp_path, build().env)
     steps, rates = zip(*curves(tmp_path)["train/learning_rate"], strict=True)
     assert steps == tuple(range(32, 321, 32))
     assert rates == pytest.approx([1e-3 * (1 - step / 320) for step in steps])

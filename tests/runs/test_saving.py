@@ -121,7 +121,7 @@ def test_a_file_from_a_gpu_trains_on_a_cpu(here, monkeypatch):
         build(**variants.ALL["split"], engine="rehearsal").learn(32).save("m")
     rewrite("m.zip", engine="cuda_graph")
     loaded = ppo_lab.PPO.load("m", build().env, "cpu").learn(32)
-    assert loaded.engines["update"] == "cpu_graph"
+    assert loaded.engine == "auto"
     assert (
         loaded._lab_parts.trainer.optimizers._made["critic"].optimizer.state[loaded.policy.value_net.bias]["step"] == 24
     )

@@ -9,8 +9,6 @@ from tests.cli.helpers import QUICK
 from tests.files import DUAL_CLIP, write
 from tests.helpers import ROOT, build, gap, python
 
-pytestmark = pytest.mark.usefixtures("auto_is_eager")
-
 
 def test_a_users_file_runs_compiled_by_name_or_path(here):
     path = write(here / "variants" / "mine.py", DUAL_CLIP)

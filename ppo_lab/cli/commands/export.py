@@ -5,7 +5,7 @@ from __future__ import annotations
 import pickle
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +24,7 @@ _OWN = (
     Setting("out", readers.text, "policy.onnx", "a .onnx file, or a .pt2 file for torch.export.load"),
     BEST,
     Setting("variant", readers.text, None, "for a model file: its variant's .py file, if it is not found by name"),
-    Setting("normalizer", readers.text, None, "for a model file: the file that its VecNormalize was saved to"),
+    Setting("normalizer", readers.text, None, "for a model file that lacks its VecNormalize: the file of that"),
 )
 _KNOWN_WRAPPERS = ("VecNormalize", "VecFrameStack", "VecMonitor", "VecCheckNan", "VecVideoRecorder")
 
@@ -40,20 +40,23 @@ def command(argv: Sequence[str], prog: str) -> None:
         require_extra("export", "ONNX")
     if source.name in ("model.zip", "best_model.zip") and source.with_name("config.json").is_file():
         source, args["best"] = source.parent, args["best"] or source.name == "best_model.zip"
-    config: Mapping[str, Any] = {}
-    if source.is_file():
-        model, normalizer = _from_file(source, args)
-    elif args["variant"] or args["normalizer"]:
+    if not source.is_file() and (args["variant"] or args["normalizer"]):
         raise UsageError("A run's folder has its variant and its normaliser, so pass no --variant or --normalizer.")
-    else:
-        config, model, normalizer = stored_policy(source, args["best"], "cpu")
-        _check_wrappers(config["settings"].get("vec_wrappers", []))
-        if config["status"] in ("diverged", "failed"):
-            warnings.warn(f"This run {config['status']}, so these are its weights from before that.", stacklevel=2)
+    with ExitStack() as stack:
+        config: Mapping[str, Any] = {}
+        if source.is_file():
+            model, given = _from_file(source, args)
+        else:
+            record, model = stack.enter_context(stored_policy(source, args["best"], "cpu"))
+            config, given = record.config, None
+            _check_wrappers(config["settings"].get("vec_wrappers", []))
+            if config["status"] in ("diverged", "failed"):
+                warnings.warn(f"This run {config['status']}, so these are its weights from before that.", stacklevel=2)
 
-    from ppo_lab.export.writing import export
+        from ppo_lab.export.normalizing import normalizer_of
+        from ppo_lab.export.writing import export
 
-    inputs, outputs = export(model, normalizer, _raw_spaces(model, config), out)
+        inputs, outputs = export(model, given or normalizer_of(model), _raw_spaces(model, config), out)
     print(f"Wrote {out}, which agrees with predict. For n observations:")
     for title, arrays in (("input", inputs), ("output", outputs)):
         for name, array in arrays.items():
@@ -76,8 +79,9 @@ def _from_file(path: Path, args: Mapping[str, Any]) -> tuple[PPO, Any]:
         normalizer = file and pickle.loads(Path(file).read_bytes())
     if file and not isinstance(normalizer, VecNormalize):
         raise UsageError(f"{file} holds a {type(normalizer).__name__}, not a VecNormalize.")
-    saved, found = parts_of(model).saver.scaling, scaling_of(normalizer)
-    if saved and not found:
+    carried, found = parts_of(model).saver.carried, scaling_of(normalizer)
+    saved = carried.scaling
+    if (carried.lacks_normalizer or (saved and file)) and not carried.may_have_had(normalizer):
         advice = f"{file} does not normalise them." if file else "Pass its VecNormalize with --normalizer."
         raise UsageError(f"{path} was trained on normalised observations. {advice}")
     if saved == [] and found:

@@ -5,6 +5,7 @@ Run again, it skips the runs that have finished and resumes the others.
 
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from typing import Any
@@ -15,8 +16,9 @@ from ppo_lab.cli.progress import counted
 from ppo_lab.cli.run_spec import NOT_IN_RUN_NAME, RunSpec, make_run_spec, safe_name
 from ppo_lab.cli.sweeping import launch
 from ppo_lab.errors import TrainingError, UsageError
+from ppo_lab.runs.provenance import provenance
 from ppo_lab.settings import readers
-from ppo_lab.settings.rules import COUNT, require
+from ppo_lab.settings.rules import require, up_to
 from ppo_lab.settings.schema import GROUPS, SETTINGS, Setting, check_settings
 
 _OWN = (
@@ -25,7 +27,6 @@ _OWN = (
     *launch.FLAGS,
 )
 _HELPS = {"seed": "these seeds, in place of --seeds", "name": "a prefix for the arms' names"}
-_MOST_RUNS = 100_000
 
 
 def command(argv: Sequence[str], prog: str) -> None:
@@ -42,14 +43,18 @@ def command(argv: Sequence[str], prog: str) -> None:
     if "seeds" in given and "seed" in given:
         raise UsageError("Give --seeds, a count, or --seed with the seeds themselves, but not both.")
     own = take_values(given, _OWN)
-    require("--seeds", own["seeds"], COUNT)
+    require("--seeds", own["seeds"], up_to(launch.MOST_RUNS))
     named_seeds = list(dict.fromkeys(map(partial(_seed, SETTINGS["seed"]), given.pop("seed", ()))))
     seeds = named_seeds or range(own["seeds"])
     arms, runner = _arms(given, options, len(seeds)), launch.runner_for(own)
+    started = provenance([*prog.split(), *argv])
+    arms = [replace(arm, provenance=started) for arm in arms]
     for arm in arms:
         launch.check_arm(arm, is_local=own["ray"] is None)
     jobs, done, clashes = launch.jobs_for(arms, seeds, picked=not named_seeds)
     plan = f"{counted(len(arms), 'arm')} by {counted(len(seeds), 'seed')}"
+    for note in dict.fromkeys(arm.preset_note for arm in arms if arm.preset_note):
+        print(note)
     print(f"{plan}: {len(jobs)} runs to do, {done} finished already.", flush=True)
     for line in (*clashes, *(job.folder for job in jobs if own["dry_run"])):
         print(line)
@@ -96,6 +101,6 @@ def _arms(given: Mapping[str, Any], options: Mapping[str, dict[str, Setting]], s
             first = arms.setdefault(spec.arm_folder, spec)
             if (first.request_hash, first.sources.imports) != (spec.request_hash, spec.sources.imports):
                 raise UsageError(f"Two different arms would share the folder {first.arm_folder}. Rename one's file.")
-            if len(arms) * seeds > _MOST_RUNS:
-                raise UsageError(f"A sweep may have {_MOST_RUNS:,} runs at most.")
+            if len(arms) * seeds > launch.MOST_RUNS:
+                raise UsageError(f"A sweep may have {launch.MOST_RUNS:,} runs at most.")
     return list(arms.values())

@@ -1,11 +1,12 @@
 """Train one run."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ppo_lab.cli.parser import Parser, take_values
 from ppo_lab.cli.run_spec import RunSpec, make_run_spec
+from ppo_lab.runs.provenance import provenance
 from ppo_lab.settings.schema import GROUPS, SETTINGS, Setting
 from ppo_lab.variant.loading import VariantSpec, find_variants
 
@@ -15,6 +16,7 @@ def command(argv: Sequence[str], prog: str, script_variant: type | None = None) 
     from ppo_lab.cli.progress import showing_progress
     from ppo_lab.cli.running import train
 
+    spec = replace(spec, provenance=provenance([*prog.split(), *argv]))
     train(spec, showing_progress if spec.settings["progress"] else None)
 
 

@@ -23,8 +23,9 @@ from ppo_lab.cli.run_spec import RunSpec, safe_name
 from ppo_lab.cli.sweeping import launch
 from ppo_lab.errors import TrainingError, UsageError
 from ppo_lab.runs.files import atomic_write
+from ppo_lab.runs.provenance import provenance
 from ppo_lab.settings import readers
-from ppo_lab.settings.rules import COUNT, require
+from ppo_lab.settings.rules import require, up_to
 from ppo_lab.settings.schema import SETTINGS, Setting
 from ppo_lab.utils.imports import require_extra
 
@@ -62,43 +63,51 @@ def command(argv: Sequence[str], prog: str) -> None:
     own, base, out = args.own, args.spec(args.given), Path(args.own["out"])
     flags = args.options | {name: SETTINGS[name] for name in ALLOWED}
     space = read_space(own["search"], {name: flag for name, flag in flags.items() if name != "total_timesteps"})
-    _check(args, base, space)
+    _check(args, base, space, flags)
     preset.require_writable(out, variant := str(args.variant))
     folder = Path(args.given.get("runs_dir", _RUNS_DIR), safe_name(base.settings["env"]), base.name)
     given = {name: text for name, text in args.given.items() if name not in ("seed", "name")}
+    started = provenance([*prog.split(), *argv])
 
     def spec_for(values: Mapping[str, str], part: str = "trials") -> RunSpec:
-        return args.spec(given | dict(values) | {"runs_dir": str(folder / part)})
+        return replace(args.spec(given | dict(values) | {"runs_dir": str(folder / part)}), provenance=started)
 
+    if base.preset_note:
+        print(base.preset_note)
     search = Search(space, spec_for, launch.runner_for(own), own["metric"], own["seeds"])
     best = _best_trial(search, own, base.settings["seed"] or 0, folder)
-    chosen = {name: text for name, text in spec_for(best.values).given.items() if name in flags}
-    preset.write_entry(out, variant, base.settings["env"], chosen, flags)
+    preset.write_entry(out, spec_for(best.values), flags)
     print(f"Wrote {out}, from {_shown(best)}. Training it on fresh seeds.", flush=True)
     _confirm(replace(search, spec_for=lambda values: spec_for(values, "best")), best)
     words = ["--env", base.settings["env"], *(["--variant", variant] * (variant != "ppo")), "--preset", str(out)]
+    words += ["--threads", str(base.settings["threads"])] * (base.settings["threads"] != 1)
     print(f"To use it: ppo-lab train {shlex.join(words)}")
 
 
-def _check(args: TrainArguments, base: RunSpec, space: Space) -> None:
+def _check(args: TrainArguments, base: RunSpec, space: Space, flags: Mapping[str, Setting]) -> None:
     """Raise now for what would fail in every trial, or at an end of a range."""
+    from ppo_lab.cli.tuning.preset import require_storable
     from ppo_lab.cli.tuning.space import extremes
 
+    def check(given: dict[str, Any]) -> None:
+        launch.check_arm(spec := args.spec(given), is_local=args.own["ray"] is None)
+        require_storable(spec, flags, lambda path: args.spec({"env": given["env"], "preset": path}))
+
     for name in ("trials", "seeds", "trials_at_once"):
-        require(f"--{name.replace('_', '-')}", args.own[name], COUNT)
+        require(f"--{name.replace('_', '-')}", args.own[name], up_to(launch.MOST_RUNS))
     if not space:
         raise UsageError("--search is missing. Name a setting and its range, as in 'learning_rate=log(1e-5,1e-2)'.")
     if base.settings["remote"] or base.settings["env_seed"] is not None:
         raise UsageError("Each run of a search needs environments and seeds of its own, so no --remote or --env-seed.")
     if args.own["metric"] == "final" and not base.settings["eval_episodes"]:
         raise UsageError("The final return needs --eval-episodes of 1 or more. Or pass --metric auc.")
-    launch.check_arm(base, is_local=args.own["ray"] is None)
+    check(args.given)
     for name, distribution in space.items():
         if name in args.given:
             raise UsageError(f"{name} is both searched and given as a flag.")
         for text in extremes(distribution):
             try:
-                launch.check_arm(args.spec(args.given | {name: text}), is_local=args.own["ray"] is None)
+                check(args.given | {name: text})
             except UsageError as error:
                 raise UsageError(f"--search {name}, at {text}: {error}") from None
 

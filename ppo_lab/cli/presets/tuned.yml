@@ -67,19 +67,9 @@ HalfCheetah-v5: &halfcheetah
   normalize: true
 HalfCheetah-v4: *halfcheetah
 
-# These values learn Hopper worse than the defaults do with --normalize. docs/presets.md has the figures.
+# SB3's defaults learn Hopper better than RL Zoo's values do.
 Hopper-v5: &hopper
   n_timesteps: 1e6
-  n_steps: 512
-  batch_size: 32
-  n_epochs: 5
-  learning_rate: 9.80828e-5
-  gamma: 0.999
-  gae_lambda: 0.99
-  ent_coef: 2.29519e-3
-  vf_coef: 0.835671
-  max_grad_norm: 0.7
-  policy_kwargs: *wide
   normalize: true
 Hopper-v4: *hopper
 
@@ -127,6 +117,22 @@ Swimmer-v5: &swimmer
   gae_lambda: 0.98
   normalize: true
 Swimmer-v4: *swimmer
+
+LunarLander-v3:
+  n_timesteps: 1e6
+  n_envs: 16
+  n_steps: 1024
+  n_epochs: 4
+  gamma: 0.999
+  gae_lambda: 0.98
+  ent_coef: 0.01
+
+BipedalWalker-v3:
+  n_timesteps: 5e6
+  n_envs: 32
+  clip_range: 0.18
+  gamma: 0.999
+  normalize: true
 
 atari:
   n_timesteps: 1e7

@@ -1,5 +1,6 @@
 """Converts a preset's entry, in RL Zoo's format, to values of flags."""
 
+import inspect
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -10,6 +11,7 @@ from ppo_lab.errors import UsageError, unknown
 from ppo_lab.settings import schema
 from ppo_lab.settings.readers import name_and_keywords
 from ppo_lab.settings.schema import Setting
+from ppo_lab.users_code import is_own_file
 from ppo_lab.utils.imports import load_object
 
 _BUILT_IN = {path.stem: path for path in Path(__file__).parent.glob("*.yml")}
@@ -24,7 +26,8 @@ ALLOWED = {
     for flag in (*schema.ENVIRONMENT, *schema.LAB, *schema.SB3, *schema.NETWORKS)
     if flag.name not in _NOT_ALLOWED
 } | {"total_timesteps", "callback"}
-# We call whatever a preset names for these keys. So that a preset cannot run just any function, it must be a subclass.
+# We call whatever a preset names for these keys. So that a preset cannot run just any function, it must be a subclass,
+# or be defined in a file of the user's own.
 _BASES = {
     "wrappers": "gymnasium:Wrapper",
     "callback": "stable_baselines3.common.callbacks:BaseCallback",
@@ -40,14 +43,19 @@ def has_tuned(env: str) -> bool:
 
 def preset_values(
     preset: str, env: str, options: Mapping[str, Setting], foreign: Collection[str] = ()
-) -> dict[str, Any]:
-    """The preset's values for this environment, checked, in the form that a setting's reader takes."""
+) -> tuple[str, dict[str, Any]]:
+    """The name of this environment's entry, and its values, checked, in the form that a setting's reader takes."""
     if preset not in _BUILT_IN and not Path(preset).exists():
         raise unknown("preset", preset, [*_BUILT_IN, *map(str, Path(preset).parent.glob("*.y*ml"))])
     path = _BUILT_IN.get(preset, Path(preset))
     document = read_document(path)
     if not isinstance(document, Table) or not document:
         raise UsageError(f"The preset {path} must map environment ids to their settings.")
+    if others := _other_versions(document, env):
+        raise UsageError(
+            f"The preset {preset} has no entry for {env}, and one for {' and '.join(others)}. To use that, copy it "
+            f"under the name {env}."
+        )
     if (name := _entry_name(document, env)) is None:
         if any(key in {*ALLOWED, "n_timesteps"} and not isinstance(value, Table) for key, value in document.items()):
             raise UsageError(f"The settings in {path} must stand, indented, under '{env}:' or 'default:'.")
@@ -76,7 +84,19 @@ def preset_values(
             _check(known[setting], key, found[setting])
         except UsageError as error:
             raise UsageError(f"{path}, line {entry.lines[key]}: {error}") from None
-    return _with_atari_switch(_RECURRENT_DEFAULTS | found if found.get("policy") in _RECURRENT_POLICIES else found)
+    return name, _with_atari_switch(implied_by(found) | found)
+
+
+def implied_by(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that an entry has without naming them."""
+    return _RECURRENT_DEFAULTS if entry.get("policy") in _RECURRENT_POLICIES else {}
+
+
+def _other_versions(document: Mapping[Any, Any], env: str) -> list[str]:
+    """The entries for other versions of this task, if it has none of its own."""
+    names = env, env.rpartition(":")[2]
+    tasks = {key: re.sub(r"-v\d+$", "", key.rpartition(":")[2]) for key in (env, *map(str, document))}
+    return [] if any(name in document for name in names) else [x for x in tasks if x != env and tasks[x] == tasks[env]]
 
 
 def _entry_name(document: Mapping[Any, Any], env: str) -> str | None:
@@ -111,10 +131,16 @@ def _check(flag: Setting, key: str, value: Any) -> None:
         if flag.name == "policy" and name.isidentifier():
             continue
         kind = load_object(name) if isinstance(name, str) else name
+        if _is_users_own(kind):
+            continue
         if not isinstance(kind, type) or not issubclass(kind, load_object(_BASES[flag.name])):
             raise UsageError(
                 f"{key}: calling {name} is not allowed; it is no {_BASES[flag.name].partition(':')[2]} class."
             )
+
+
+def _is_users_own(value: Any) -> bool:
+    return inspect.isfunction(value := getattr(value, "func", value)) and is_own_file(value.__code__.co_filename)
 
 
 def _with_atari_switch(found: dict[str, Any]) -> dict[str, Any]:

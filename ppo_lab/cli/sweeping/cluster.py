@@ -79,8 +79,9 @@ def _run_jobs(jobs: list[SweepJob], cpus: float, gpus: float) -> Iterator[JobSta
             print(f"No node has {cpus:g} CPUs and {gpus:g} GPUs now. Waiting for one to join.", flush=True)
         task: Any = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1, max_retries=0)(_work)
         flags = " ".join(repr(job.given) for job in jobs)
+        modules = {name: text.encode() for job in jobs for name, text in (job.sources.modules or {}).items()}
         packed = {variant: _pack_sources(variant, flags) for variant in {job.variant for job in jobs}}
-        sources = {variant: (there, ray.put(files)) for variant, (there, files) in packed.items()}
+        sources = {variant: (there, ray.put(files | modules)) for variant, (there, files) in packed.items()}
         attempts: Counter[SweepJob] = Counter()
 
         def submit(job: SweepJob) -> None:

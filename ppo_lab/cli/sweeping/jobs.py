@@ -12,7 +12,7 @@ from ppo_lab.cli.progress import repeating
 from ppo_lab.cli.run_spec import RunSpec, make_run_spec
 from ppo_lab.errors import TrainingError, UsageError, describe
 from ppo_lab.runs.config import FolderInUse, FolderTaken, is_unused
-from ppo_lab.runs.sources import VariantCode
+from ppo_lab.runs.sources import RunCode
 
 BUSY = "Another process is training it."
 _REPORT_SECONDS = 0.5
@@ -29,11 +29,13 @@ class SweepJob:
     total: int
     picked_seed: bool
     """Whether the sweep chose the seed, and not the user."""
-    sources: VariantCode
-    """The variant's code when the sweep began. The job is refused if that has changed by the time it starts."""
+    sources: RunCode
+    """The user's code when the sweep began. The job is refused if that has changed by the time it starts."""
+    provenance: dict[str, Any] | None = None
 
     def spec(self) -> RunSpec:
-        return replace(make_run_spec(self.given, self.variant, options_for(self.variant)), picked_seed=self.picked_seed)
+        spec = make_run_spec(self.given, self.variant, options_for(self.variant))
+        return replace(spec, picked_seed=self.picked_seed, provenance=self.provenance)
 
 
 class JobStatus(NamedTuple):

@@ -30,17 +30,21 @@ FLAGS = (
     Setting("cpus_per_run", readers.number, 1.0, "on Ray"),
     Setting("gpus_per_run", readers.number, 0.0, "on Ray; may be a fraction"),
 )
+MOST_RUNS = 100_000
 _LINE_SECONDS = 30.0
 
 
 def check_arm(arm: RunSpec, is_local: bool) -> None:
     """Raise now for what would fail in every run of an arm. A cluster may have environments that this machine lacks."""
+    from ppo_lab.cli.building import require_room
     from ppo_lab.envs.registry import find_spec
     from ppo_lab.variant.combined import CombinedVariant
 
     CombinedVariant(arm.settings["variant"], arm.settings["variant_kwargs"])
     if not is_local and arm.settings["tensorboard_log"] is not None:
         raise UsageError("--tensorboard-log would stay on the cluster. Each run's folder has its events.")
+    if is_local:
+        require_room(arm)
     if is_local and ":" not in arm.settings["env"]:
         find_spec(arm.settings["env"])
 
@@ -61,7 +65,7 @@ def jobs_for(arms: Sequence[RunSpec], seeds: Sequence[int], picked: bool) -> tup
         if not finished:
             given = arm.given | {"name": arm.name, "seed": seed}
             variant, total = arm.settings["variant"], arm.settings["total_timesteps"]
-            jobs.append(SweepJob(given, variant, folder, total, picked, arm.sources))
+            jobs.append(SweepJob(given, variant, folder, total, picked, arm.sources, arm.provenance))
     return jobs, done, clashes
 
 

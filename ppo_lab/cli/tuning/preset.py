@@ -1,7 +1,8 @@
 """Writes the best settings as an entry of a preset."""
 
 import os
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,12 @@ import yaml
 from filelock import FileLock
 
 from ppo_lab.cli.presets.document import read_document
-from ppo_lab.cli.presets.zoo import to_builtin_containers
+from ppo_lab.cli.presets.zoo import ALLOWED, implied_by, to_builtin_containers
+from ppo_lab.cli.run_spec import RunSpec
 from ppo_lab.errors import UsageError
+from ppo_lab.runs.describe import to_json
 from ppo_lab.runs.files import atomic_write
-from ppo_lab.settings.schema import Setting
+from ppo_lab.settings.schema import SETTINGS, Setting
 
 
 def require_writable(path: Path, variant: str) -> None:
@@ -28,8 +31,24 @@ def require_writable(path: Path, variant: str) -> None:
         read_document(path)
 
 
-def write_entry(path: Path, variant: str, env: str, given: Mapping[str, Any], flags: Mapping[str, Setting]) -> None:
-    """Add or replace this environment's entry, from the text of its flags. The other entries stay."""
+def require_storable(spec: RunSpec, flags: Mapping[str, Setting], read: Callable[[str], RunSpec]) -> None:
+    """Raise unless the preset would train exactly this spec. `read` makes one from the path of a preset."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_entry(path := Path(folder, "best.yml"), spec, flags)
+        try:
+            again = read(str(path))
+        except UsageError as error:
+            raise UsageError(f"A preset cannot hold these flags: {str(error).partition(': ')[2]}") from None
+    if differing := [name for name in ALLOWED if to_json(again.settings[name]) != to_json(spec.settings[name])]:
+        shown = " and ".join(sorted(SETTINGS[name].flag for name in differing))
+        raise UsageError(f"A preset would give another meaning to {shown}, and so not train the winner.")
+
+
+def write_entry(path: Path, spec: RunSpec, flags: Mapping[str, Setting]) -> None:
+    """Add or replace the entry of the spec's environment, from the text of its flags. The other entries stay."""
+    variant, env = str(spec.settings["variant"]), spec.settings["env"]
+    given = {name: spec.settings[name] for name in implied_by(spec.given)}
+    given |= {name: text for name, text in spec.given.items() if name in flags}
     entry = {"n_timesteps" if name == "total_timesteps" else name: _plain(x, flags[name]) for name, x in given.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):  # searches on other environments may end at the same time

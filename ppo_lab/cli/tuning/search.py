@@ -5,11 +5,13 @@ the same suggestions again, and finds that their runs have finished.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
+from typing import Any
 
 import optuna
 from optuna.trial import TrialState
@@ -24,7 +26,9 @@ from ppo_lab.runs.config import read_config
 
 # The search's seeds start here, so that a later sweep, whose seeds start at 0, does not repeat its luck.
 FIRST_SEED = 1000
-_RANDOM_TRIALS, _UNPRUNED_TRIALS = 8, 3
+# Each option is named, since their defaults differ between Optuna's versions.
+_SAMPLER: dict[str, Any] = {"n_startup_trials": 8, "n_ei_candidates": 24, "multivariate": True, "constant_liar": True}
+_UNPRUNED_TRIALS = 3
 
 
 @dataclass
@@ -56,9 +60,9 @@ class Search:
     def run(self, count: int, at_once: int, seed: int) -> Iterator[Trial]:
         """Yield each trial as it ends. In each round, every running trial trains one more seed."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
-        pruner = optuna.pruners.MedianPruner(_UNPRUNED_TRIALS)
-        study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            sampler = optuna.samplers.TPESampler(seed=seed, **_SAMPLER)
+        study = optuna.create_study(direction="maximize", sampler=sampler)
         running: list[Trial] = []
         while running or count:
             while count and len(running) < at_once:
@@ -101,10 +105,16 @@ class Search:
             if len(trial.runs) == self.seeds:
                 trial.state = "complete"
                 study.tell(trial.asked, trial.mean(self.metric))
-            elif trial.asked.should_prune():
+            elif _is_behind(study, len(trial.runs), trial.mean(self.metric)):
                 trial.state = "pruned"
         if trial.state in ("failed", "pruned"):
             study.tell(trial.asked, state=TrialState.PRUNED)
+
+
+def _is_behind(study: optuna.Study, seeds: int, mean: float) -> bool:
+    """Whether this mean is below the complete trials' after as many seeds. Optuna's pruner takes the best so far."""
+    others = [each.intermediate_values[seeds] for each in study.get_trials(False, [TrialState.COMPLETE])]
+    return len(others) >= _UNPRUNED_TRIALS and mean < median(others)
 
 
 def _has_diverged(folder: Path) -> bool:

@@ -132,6 +132,10 @@ class WorkersVecEnv(BackendWithMasks):
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         return self._call("is_wrapped", indices, None if is_sb3_monitor(wrapper_class) else wrapper_class)
 
+    def visit(self, function: Callable[..., Any], arguments: Sequence[Sequence[Any]]) -> list[Any]:
+        """Call it with each environment's `chain_of` and that environment's arguments."""
+        return self._call("visit", None, function, arguments)
+
     def _call_mask_method(self) -> Sequence[Any]:
         if len(self._sent_masks) < self.num_envs:
             self._sent_masks = dict(enumerate(self._call("action_masks", None)))

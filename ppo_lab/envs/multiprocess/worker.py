@@ -5,6 +5,7 @@ It is a fresh interpreter, so the user's script is not run again and needs no ma
 
 import os
 import pickle
+import random
 import signal
 import threading
 import time
@@ -19,7 +20,7 @@ import gymnasium
 import numpy as np
 
 from ppo_lab.envs.arrays import Event, advance, store
-from ppo_lab.envs.factory import Env, is_monitored, wrappers_of
+from ppo_lab.envs.factory import Env, chain_of, is_monitored, wrappers_of
 from ppo_lab.envs.multiprocess.transport import CALL, ECHO, PARTIAL_STEP, Channel, SharedArrays
 from ppo_lab.errors import describe
 
@@ -47,6 +48,7 @@ class Worker:
         self._envs: Any = {}
         self._shared: SharedArrays | None = None
         self._sends_masks = False
+        self._generators: dict[int, np.random.MT19937] = {}
         self.current = -1
 
     def make(self, indices: list[int], factory: bytes, registry: dict[str, bytes]) -> list[Any]:
@@ -56,6 +58,8 @@ class Worker:
                 gymnasium.registry[name] = pickle.loads(spec)
         self.current = indices[0]
         make = pickle.loads(factory)
+        if (seed := getattr(make, "seed", None)) is not None:
+            self._seed({index: seed + index for index in indices})
         for index in self._each(indices):
             self._envs[index] = make(index)
         return [(env.observation_space, env.action_space, env.metadata) for env in self._envs.values()]
@@ -68,6 +72,7 @@ class Worker:
     def reset(self, indices: list[int], seeds: list[int | None], options: list[dict[str, Any]]) -> list[Any]:
         assert self._shared is not None
         infos = []
+        self._seed({index: seed for index in indices if (seed := seeds[index]) is not None})
         for index in self._each(indices):
             given = {"options": options[index]} if options[index] else {}
             observation, info = self._envs[index].reset(seed=seeds[index], **given)
@@ -105,6 +110,9 @@ class Worker:
     def env_method(self, indices: list[int], name: str, args: Any, kwargs: Any) -> list[Any]:
         return [self._envs[index].get_wrapper_attr(name)(*args, **kwargs) for index in self._each(indices)]
 
+    def visit(self, indices: list[int], function: Any, arguments: Any) -> list[Any]:
+        return [function(chain_of(self._envs[index]), *arguments[index]) for index in self._each(indices)]
+
     def is_wrapped(self, indices: list[int], kind: type | None) -> list[bool]:
         """A `kind` of None means SB3's `Monitor`. Sending the class itself would import torch here."""
         envs = [self._envs[index] for index in indices]
@@ -119,11 +127,19 @@ class Worker:
                 stack.callback(self._envs.popitem()[1].close)
         return [None] * len(indices or ())
 
+    def _seed(self, seeds: dict[int, int]) -> None:
+        """Each environment gets its own stream of NumPy's global generator, whichever others share its worker."""
+        self._generators |= {index: np.random.MT19937(seed) for index, seed in seeds.items()}
+        if seeds:
+            random.seed(min(seeds.values()))
+
     def _each(self, indices: Iterable[int]) -> Iterator[int]:
         busy: Any = {} if self._shared is None else self._shared.busy
         for index in indices:
             self.current = index
             busy[index] = True
+            if index in self._generators:
+                np.random.set_bit_generator(self._generators[index])  # type: ignore[attr-defined]
             try:
                 yield index
             finally:

@@ -156,6 +156,8 @@ class RemoteVecEnv(BackendWithMasks):
         """Say hello to every server. Returns each one's number of environments, and their common spaces."""
         counts, found, served = [], [], []
         self._has_mask_method = True
+        self.learning_wrappers: list[str] = []
+        """Those on the servers that learn how to change the observations."""
         for server in self._servers:
             server.send(self._wire.Hello())
         for server in self._servers:
@@ -168,6 +170,9 @@ class RemoteVecEnv(BackendWithMasks):
                 if server is self._servers[0]:
                     self.render_mode, self._render_fps = hello["render_mode"], hello["render_fps"]
                 self._has_mask_method &= hello.get("has_action_masks") is True  # the first release's servers do not say
+                self.learning_wrappers = sorted(
+                    {*self.learning_wrappers, *map(str, hello.get("learning_wrappers", ()))}
+                )
                 served.append({name: hello["settings"][name] for name in _SERVED})
             if found[-1] != found[0] or list(layout(found[-1][0])) != list(layout(found[0][0])):
                 first = self._servers[0].address

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from zmq.auth.thread import ThreadAuthenticator
 
 from ppo_lab.envs.arrays import layout
+from ppo_lab.envs.learned import Learned
 from ppo_lab.envs.masks import METHOD
 from ppo_lab.envs.partial import partial_step
 from ppo_lab.envs.remote import wire
@@ -132,6 +133,7 @@ class Server:
             "render_fps": env.metadata.get("render_fps"),
             "settings": vars(env)["made_with"],
             "has_action_masks": env.unwrapped.has_mask_method(),
+            "learning_wrappers": list(Learned.of(env).shaping),
         }
 
     def _reset(self, request: wire.Reset) -> Reply:
