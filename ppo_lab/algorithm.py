@@ -196,7 +196,7 @@ class PPO(Sb3PPO):
         trainer, recorder = parts.trainer, parts.recorder_for(self, run_dir, reset_num_timesteps, options, eval_env)
         trainer.parallel.start(self, trainer.weights())
         if recorder:
-            recorder.describe(self, callback, parts.start)
+            recorder.describe(self, callback, eval_env, parts.start)
         parts.start.note_training(self, callback)
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
@@ -332,6 +332,8 @@ class PPO(Sb3PPO):
     def set_random_seed(self, seed: int | None = None) -> None:
         """As SB3's. Under torchrun, each rank's seeds follow those of the environments of the rank before it."""
         super().set_random_seed(seed if seed is None else (seed + ranks().rank * self.n_envs) % 2**32)
+        if seed is not None and hasattr(self._lab_parts, "start") and ranks().size == 1:
+            self._lab_parts.start.seed = seed
 
     def __getstate__(self) -> dict[str, Any]:
         """Even a shallow copy gets a trainer and engines of its own."""

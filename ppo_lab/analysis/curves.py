@@ -45,7 +45,5 @@ def curves_of(arm: Arm) -> list[Curve]:
 
 
 def _until_diverged(run: Run, arm: Arm, axis: str, places: np.ndarray) -> np.ndarray:
-    worst = np.full(POINTS, arm.worst)
-    return (
-        np.where(places <= run.episodes[axis].max(), run.curve(axis, places[-1]), worst) if len(run.episodes) else worst
-    )
+    worst, end = np.full(POINTS, arm.worst), run.config["timesteps" if axis == "timesteps" else "seconds"]
+    return np.where(places <= end, run.curve(axis, places[-1]), worst) if len(run.episodes) else worst

@@ -11,6 +11,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from ppo_lab.analysis.aggregate import THRESHOLDS
+from ppo_lab.analysis.arms import Arm
 from ppo_lab.analysis.curves import AXES, Curve
 from ppo_lab.analysis.formats import printable
 from ppo_lab.analysis.tables import Row
@@ -66,10 +67,10 @@ def draw_curves(envs: Mapping[str, Sequence[Curve]], styles: Styles) -> Figure:
         )
         panels[0].xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(6))
         panels[1].set(xlabel="seconds", xlim=(0, None))
+        panels[1].xaxis.set_major_locator(MaxNLocator(6))
     lines = [Line2D([], [], **styles.of(label)) for label in labels]
     arms = [curve.arm for curves in shown.values() for curve in curves if curve.axis == "timesteps"]
-    lost = [sum(arm.problems["diverged"] + arm.problems["failed"] for arm in arms if arm.label == x) for x in labels]
-    names = [printable(label) + f" ({count} failed)" * bool(count) for label, count in zip(labels, lost, strict=True)]
+    names = [printable(label) + _losses([arm for arm in arms if arm.label == label]) for label in labels]
     figure.legend(lines, names, loc="outside lower center", ncols=3, frameon=False)
     return figure
 
@@ -96,7 +97,7 @@ def draw_aggregate(rows: Sequence[Row], profiles: Sequence[Estimate], styles: St
     of_chance.axvline(0.5, color="grey", linewidth=0.6, linestyle=":")
     of_chance.text(0.5, 0, "baseline", ha="center", va="center", backgroundcolor="white")
     of_chance.set(title="Improvement", xlabel="P(beats the baseline)", xlim=(0, 1), ylim=limits, yticks=[])
-    of_profiles.set(title="Performance profile", xlabel="normalised score", ylabel="share of runs that reach it")
+    of_profiles.set(title="Performance profile (95%)", xlabel="normalised score", ylabel="share of runs that reach it")
     of_profiles.set(xlim=(0, 1), ylim=(0, 1.02))
     return figure
 
@@ -104,6 +105,12 @@ def draw_aggregate(rows: Sequence[Row], profiles: Sequence[Estimate], styles: St
 @matplotlib.rc_context(_STYLE)
 def save(figure: Figure, file: IO[bytes], kind: str) -> None:
     figure.savefig(file, format=kind, dpi=170)
+
+
+def _losses(arms: Sequence[Arm]) -> str:
+    counts = {outcome: sum(arm.problems[outcome] for arm in arms) for outcome in ("diverged", "failed")}
+    listed = ", ".join(f"{count} {outcome}" for outcome, count in counts.items() if count)
+    return listed and f" ({listed}{' in all' * (len(arms) > 1)})"
 
 
 def _draw_band(panel: Axes, places: Any, estimate: Estimate, style: Mapping[str, Any]) -> None:

@@ -120,7 +120,8 @@ def _with_starred_verdict(row: Mapping[str, str]) -> dict[str, str]:
 
 def _latex(sections: Mapping[str, TextRows], note: str) -> str:
     def named(row: dict[str, str]) -> dict[str, str]:
-        return row | {"remarks": row["remarks"] and f"{row['arm']}: {row['remarks']}"}
+        remarks = row["remarks"].replace("diverged", "diverged (counted as the worst)")
+        return row | {"remarks": remarks and f"{row['arm']}: {remarks}"}
 
     sections = {title: [named(_with_starred_verdict(row)) for row in rows] for title, rows in sections.items()}
     columns = [name for name in _IN_LATEX if any(name in rows[0] for rows in sections.values())]

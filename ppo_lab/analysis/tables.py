@@ -30,7 +30,9 @@ def arm_rows(arms: Sequence[Arm]) -> list[Row]:
     rows = []
     for arm, verdict, settings in zip(arms, judged, differences(arms), strict=True):
         iqm = interquartile_mean(np.array(arm.scores)) if arm.scores else _UNKNOWN
-        configs = [run.config for run in arm.scored or arm.runs]
+        configs = [run.config for run in arm.runs if run.has_diverged or run.score(arm.metric) is not None] or [
+            run.config for run in arm.runs
+        ]
         rates = [config["timesteps"] / config["seconds"] for config in configs if config["seconds"] > 0]
         rows.append(
             {"arm": arm.name, "seeds": len(arm.scores), **_named(iqm, "iqm"), **_range(arm.scores)}

@@ -77,7 +77,7 @@ def resume(
         if callback is not None:
             stored = recorder.folder.config
             if stored["settings"]["callback"] != to_json(callback):
-                recorder.note_change(model, "callback", stored["settings"]["callback"])
+                recorder.changes.note(model, "callback", stored["settings"]["callback"])
             stored["command"]["callback"] = stored["settings"]["callback"] = to_json(callback)
         with closing(model.env):
             callbacks = None if named is None else build_callbacks(schema.SETTINGS["callback"].read(named))

@@ -54,7 +54,7 @@ def stored_run(args: Mapping[str, Any], renders: bool = False) -> Iterator[tuple
             _require_fitting_env(record, env, is_another=args["env"] is not None)
             require_same_spaces(model, env)
             seed = seed_for(config["settings"]["seed"], args["episodes"]) if args["seed"] is None else args["seed"]
-            with learned.frozen_in(env), on_threads(config["command"].get("threads", 1)):
+            with learned.frozen_in(env, is_same=args["env"] is None), on_threads(config["command"].get("threads", 1)):
                 yield model, env, seed
 
 

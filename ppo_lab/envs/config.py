@@ -1,6 +1,7 @@
 """Describes how an environment was made, for a run's config.json and in order to make another like it."""
 
 from collections.abc import Mapping, Sequence
+from types import FunctionType
 from typing import Any
 
 import gymnasium
@@ -18,10 +19,11 @@ from ppo_lab.envs.wrapper_settings import describe_chain
 from ppo_lab.envs.wrappers import layers
 from ppo_lab.errors import UsageError
 from ppo_lab.settings import expressions
-from ppo_lab.utils.fingerprints import Fingerprints
+from ppo_lab.utils.fingerprints import Fingerprints, hash_of, is_importable
 
 EnvConfig = dict[str, Any]
 """The arguments of `make_env`, with the first under the key "env". It may also have "remote" or "reset_pool"."""
+_MOST_LISTED = 16
 
 
 def describe_env(env: VecEnv) -> dict[str, Any]:
@@ -44,6 +46,7 @@ def describe_env(env: VecEnv) -> dict[str, Any]:
 def describe_stack(env: VecEnv, prints: Fingerprints, own: Sequence[object] = ()) -> dict[str, list[Any]]:
     """The environments and their wrappers as they are, for a run's record. Those that are alike are listed once.
 
+    If they differ, "mix" is a hash of them all.
     `prints` is told where their code is. `own` are the model's parts, which a wrapper in this process may hold.
     """
     base = env.unwrapped
@@ -58,7 +61,10 @@ def describe_stack(env: VecEnv, prints: Fingerprints, own: Sequence[object] = ()
         prints.scripts |= described.scripts
     wrappers = [described.wrappers + shared.wrappers for described in each] or [shared.wrappers]
     found: dict[str, list[Any]] = {"bases": [described.base for described in each], "wrappers": wrappers}
-    return {name: list({repr(item): item for item in items}.values()) for name, items in found.items()}
+    distinct = {name: list({repr(item): item for item in items}.values()) for name, items in found.items()}
+    if max(map(len, distinct.values())) == 1:
+        return distinct
+    return {name: items[:_MOST_LISTED] for name, items in distinct.items()} | {"mix": [hash_of(found)]}
 
 
 def env_config_of(env: VecEnv) -> EnvConfig | None:
@@ -82,6 +88,8 @@ def env_config_of(env: VecEnv) -> EnvConfig | None:
 
 def as_text(env_config: EnvConfig | None) -> str | None:
     """The config as a Python literal. None if it holds objects, such as a function, that text cannot restore."""
+    if env_config is not None and isinstance(wrappers := env_config.get("wrappers"), (list, tuple)):
+        env_config = env_config | {"wrappers": type(wrappers)(map(_by_name, wrappers))}
     try:
         return (
             repr(env_config) if env_config is not None and expressions.parse(repr(env_config)) == env_config else None
@@ -139,6 +147,11 @@ def saved_env_config(config: Mapping[str, Any], advice: str) -> EnvConfig:
     if not isinstance(env_config, dict) or "env" not in env_config or type(env_config.get("n_envs")) is not int:
         raise UsageError("This run's config.json is damaged: the field 'environment' is unfit.")
     return env_config
+
+
+def _by_name(wrapper: Any) -> Any:
+    is_named = isinstance(wrapper, (type, FunctionType)) and is_importable(wrapper)
+    return f"{wrapper.__module__}:{wrapper.__qualname__}" if is_named else wrapper
 
 
 def _spec(base: VecEnv) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -68,21 +69,22 @@ class Learned:
                 "without it. Normalise on the client instead, with --normalize."
             )
 
-    def restored_in(self, env: VecEnv) -> VecEnv:
+    def restored_in(self, env: VecEnv, is_same: bool = False) -> VecEnv:
         """Give this state to an environment that the policy will train in, with `VecNormalize` added if it has none.
 
-        A `VecNormalize` that has statistics of its own keeps them.
+        A `VecNormalize` that has statistics of its own keeps them. Only if it `is_same` experiment's do the wrappers
+        get their settings too.
         """
         self.require_within_reach()
         if self.normalizer is not None and (own := unwrap_vec_normalize(env)) is None:
             env = _normalized(env, self.normalizer)
         elif self.normalizer is not None and own is not None and _is_new(own) and _fits(own.venv, self.normalizer):
             write_statistics(own, self.normalizer["statistics"])
-        self._write(env, self.wrappers if len(self.wrappers or ()) == 1 + env.num_envs else self._pooled())
+        self._write(env, self.wrappers if len(self.wrappers or ()) == 1 + env.num_envs else self._pooled(), is_same)
         return env
 
     @contextmanager
-    def frozen_in(self, env: VecEnv, is_its_own: bool = False) -> Iterator[None]:
+    def frozen_in(self, env: VecEnv, is_same: bool, is_its_own: bool = False) -> Iterator[None]:
         """A context in which an environment has this state, and learns no more. It may be the one that learnt it."""
         self.require_within_reach()
         target = unwrap_vec_normalize(env)
@@ -95,7 +97,7 @@ class Learned:
         if self.wrappers is None and (names := [name for name, x in Learned.of(env).shaping.items() if x["moments"]]):
             raise UsageError(f"The policy has no score, since its file lacks what {' and '.join(names)} had learnt.")
         if not is_its_own:
-            self._write(env, self._pooled())
+            self._write(env, self._pooled(), is_same)
         shared, each = set_learning(shared_chain(env), None), on_each_chain(env, set_learning, [None])
         try:
             yield
@@ -103,12 +105,13 @@ class Learned:
             set_learning(shared_chain(env), shared)
             on_each_chain(env, set_learning, each)
 
-    def _write(self, env: VecEnv, states: Sequence[State] | None) -> None:
+    def _write(self, env: VecEnv, states: Sequence[State] | None, with_settings: bool) -> None:
         if not states or not any(states):
             return
         shared, *own = states
-        results = on_each_chain(env, write_state, own) if any(own) else [[]]
-        missing = [*write_state(_shared(env), shared), *(results[0] if results else write_state([], own[0]))]
+        write = partial(write_state, with_settings=with_settings)
+        results = on_each_chain(env, write, own) if any(own) else [[]]
+        missing = [*write(_shared(env), shared), *(results[0] if results else write_state([], own[0]))]
         if missing:
             raise UsageError(
                 f"The policy learnt from observations that had passed through {' and '.join(missing)}. Give this "

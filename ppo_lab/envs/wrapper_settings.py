@@ -1,13 +1,16 @@
 """Describes one chain of wrappers for a run's record. It may run in a worker, so it imports neither torch nor SB3."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 
 from ppo_lab.users_code import is_users_file
 from ppo_lab.utils.assignments import changed_by_methods, methods_of
-from ppo_lab.utils.fingerprints import Fingerprints
+from ppo_lab.utils.fingerprints import MARK, Fingerprints, hash_of, is_of_one_run
 
 # These of the libraries' wrappers change no transition.
 WATCHING = {
@@ -16,6 +19,7 @@ WATCHING = {
 }
 # A run's settings describe these.
 _IN_SETTINGS = {"VecNormalize", "VecFrameStack", "VecTransposeImage"}
+_OF_PHYSICS = ("body_", "jnt_", "dof_", "geom_", "actuator_", "tendon_", "pair_", "eq_", "qpos")
 
 
 class Described(NamedTuple):
@@ -28,9 +32,9 @@ class Described(NamedTuple):
     scripts: set[str]
 
 
-def is_users_wrapper(wrapper: object) -> bool:
+def has_users_methods(value: object) -> bool:
     """Whether any of its methods is from neither Gymnasium, SB3 nor us."""
-    return any(is_users_file(each.__code__.co_filename) for each in methods_of(type(wrapper)))
+    return any(is_users_file(each.__code__.co_filename) for each in methods_of(type(value)))
 
 
 def describe_chain(chain: Sequence[Any], own: Sequence[object] = (), has_base: bool = True) -> Described:
@@ -41,7 +45,7 @@ def describe_chain(chain: Sequence[Any], own: Sequence[object] = (), has_base: b
     entries = [
         {"name": prints.of(type(each)), "settings": prints.settings_of(each)}
         for each in wrappers[::-1]
-        if is_users_wrapper(each) or type(each).__name__ not in WATCHING | _IN_SETTINGS
+        if has_users_methods(each) or type(each).__name__ not in WATCHING | _IN_SETTINGS
     ]
     entries = [each for each in entries if each != {"name": "TimeLimit", "settings": {"_max_episode_steps": limit}}]
     if base is None:
@@ -50,5 +54,34 @@ def describe_chain(chain: Sequence[Any], own: Sequence[object] = (), has_base: b
     changing = [name for each in wrappers for name in changed_by_methods(each.__class__)]
     kwargs = getattr(spec, "kwargs", None)
     described = {"id": getattr(spec, "id", None), "name": prints.of(type(base))}
-    described |= {"settings": prints.settings_of(base, kwargs, changing), "keywords": prints.of(kwargs or {})}
+    settings = prints.settings_of(base, kwargs, changing) | _edited_physics(base, changing)
+    described |= {
+        "settings": settings,
+        "keywords": {key: prints.of(x) for key, x in (kwargs or {}).items() if not is_of_one_run(key)},
+    }
     return Described(described, entries, prints.modules, prints.scripts)
+
+
+def _edited_physics(base: Any, changing: Collection[str]) -> dict[str, str]:
+    """For one of Gymnasium's MuJoCo environments, a hash of each field of its model that is not as in its file."""
+    model: Any = getattr(base, "model", None)
+    file = getattr(base, "fullpath", None)
+    if type(model).__name__ != "MjModel" or not isinstance(file, str) or not os.path.isfile(file):
+        return {}
+    now, stock = _fields_of(model), _stock_fields(model.__class__, file)
+    skipped = {*changing, *changed_by_methods(base.__class__)}
+    edited = [name for name in now if name.rpartition(".")[2] not in skipped and now[name] != stock.get(name)]
+    return {name: f"array{MARK}{hash_of(now[name].hex())}" for name in edited}
+
+
+@lru_cache(maxsize=8)
+def _stock_fields(kind: Any, file: str) -> dict[str, bytes]:
+    return _fields_of(kind.from_xml_path(file))
+
+
+def _fields_of(model: Any) -> dict[str, bytes]:
+    """Without meshes and textures, which may be large."""
+    names = [name for name in dir(model) if name.startswith(_OF_PHYSICS)]
+    found = {f"model.{name}": getattr(model, name) for name in names}
+    found |= {f"model.opt.{name}": getattr(model.opt, name) for name in dir(model.opt) if name[0] != "_"}
+    return {name: np.asarray(each).tobytes() for name, each in found.items() if not callable(each)}

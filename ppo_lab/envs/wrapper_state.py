@@ -1,13 +1,15 @@
 """Reads and writes what one chain of wrappers has learnt. It may run in a worker, so it imports neither torch nor SB3.
 
-That is the running statistics of any wrapper, and of a user's wrapper all that its own methods change.
+That is the running statistics of any wrapper, any helper that it calls and that changes itself, and of a user's wrapper
+all that its own methods change or that its constructor draws.
 """
 
+import inspect
 import io
 import pickle
 import random
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,12 +17,15 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
-from ppo_lab.envs.wrapper_settings import WATCHING, is_users_wrapper
+from ppo_lab.envs.wrapper_settings import WATCHING, has_users_methods
+from ppo_lab.users_code import is_users_file
 from ppo_lab.utils.assignments import assigned_by_constructors, changed_by_methods, changed_names
+from ppo_lab.utils.fingerprints import DRAWING, is_of_one_run
 
 State = dict[str, dict[str, Any]]
 """By a wrapper's name: its `moments`, its pickled `attributes`, and whether it `shapes_observations` with them.
 
+A user's wrapper also has its other plain attributes as `settings`, which a callback may have changed.
 Gymnasium's `NormalizeObservation` also has its `epsilon`, and in `after` each later wrapper that changes the
 observations: a name, and its pickled function if it is only that.
 """
@@ -33,31 +38,36 @@ _LEAVE_OBSERVATIONS = (
     *(gymnasium.vector.VectorRewardWrapper, gymnasium.vector.VectorActionWrapper),
     *(gymnasium.wrappers.NormalizeReward, gymnasium.wrappers.vector.NormalizeReward),
 )
+_PLAIN = (int, float, tuple, np.ndarray, np.number)
 _SWITCHES = ("update_running_mean", "training")
 
 
 def read_state(chain: Sequence[Any]) -> State:
     found: State = {}
     for name, wrapper in _by_name(chain):
-        kind, is_users = wrapper.__class__, is_users_wrapper(wrapper)
-        changed = {key for key in changed_by_methods(kind, True) if is_users and not _is_computed(kind, key)}
-        held = {key: getattr(wrapper, key, None) for key in sorted({*assigned_by_constructors(kind), *changed})}
-        moments = {key: _read_moments(each) for key, each in held.items() if _are_moments(each)}
-        learnt = {
-            key: held[key] for key in sorted(changed - moments.keys()) if held[key] is not getattr(kind, key, None)
+        kind, is_users = wrapper.__class__, has_users_methods(wrapper)
+        assigned, changed = assigned_by_constructors(kind), changed_by_methods(kind, True) if is_users else frozenset()
+        held = {
+            key: getattr(wrapper, key, None) for key in sorted({*assigned, *changed}) if not _is_computed(kind, key)
         }
-        attributes = {key: data for key, each in learnt.items() if (data := _pickled(each))}
-        if moments or attributes:
+        held = {key: each for key, each in held.items() if each is not getattr(kind, key, None)}
+        drawn = {key for key in assigned if is_users and any(each.reads & DRAWING for each in assigned[key])}
+        moments = {key: _read_moments(held.pop(key)) for key in list(held) if _are_moments(held[key])}
+        attributes = _all_pickled({key: x for key, x in held.items() if key in changed | drawn or _changes_itself(x)})
+        plain = {key: x for key, x in held.items() if is_users and key not in attributes and isinstance(x, _PLAIN)}
+        settings = _all_pickled({key: each for key, each in plain.items() if not is_of_one_run(key)})
+        if moments or attributes or settings:
             more_than_counts = {*moments, *(key for key in attributes if not isinstance(held[key], int))}
             lasting = more_than_counts - (changed_names(kind.reset.__code__) if is_users else set())
             shapes = isinstance(wrapper, _NORMALIZERS) or (hasattr(kind, "observation") and bool(lasting))
-            found[name] = {"moments": moments, "attributes": attributes, "shapes_observations": shapes}
+            found[name] = {"moments": moments, "attributes": attributes, "settings": settings}
+            found[name]["shapes_observations"] = shapes
         if type(wrapper) in _NORMALIZERS:
             found[name] |= {"epsilon": float(wrapper.epsilon), "after": _changes_after(wrapper, chain)}
     return found
 
 
-def write_state(chain: Sequence[Any], state: State) -> list[str]:
+def write_state(chain: Sequence[Any], state: State, with_settings: bool = False) -> list[str]:
     """Returns the names of the wrappers that shaped the observations, and that this chain lacks."""
     wrappers = dict(_by_name(chain))
     for name in state.keys() & wrappers.keys():
@@ -66,7 +76,7 @@ def write_state(chain: Sequence[Any], state: State) -> list[str]:
             if np.shape(moments.mean) != np.shape(saved["mean"]) and state[name]["shapes_observations"]:
                 return [name]
             moments.mean, moments.var, moments.count = np.array(saved["mean"]), np.array(saved["var"]), saved["count"]
-        for key, data in state[name]["attributes"].items():
+        for key, data in (state[name]["attributes"] | (state[name]["settings"] if with_settings else {})).items():
             _put_back(wrappers[name], key, pickle.loads(data))
     return [name for name, each in state.items() if each["shapes_observations"] and name not in wrappers]
 
@@ -95,6 +105,20 @@ def _by_name(chain: Sequence[Any]) -> Iterator[tuple[str, Any]]:
 def _is_computed(kind: type, name: str) -> bool:
     """Whether it is a method or a property."""
     return hasattr(getattr(kind, name, None), "__get__")
+
+
+def _changes_itself(value: Any) -> bool:
+    """Whether it is an object of the user's whose methods change it, or a function that changes its closure."""
+    value = getattr(value, "__self__", value) if inspect.ismethod(value) else value
+    if inspect.isfunction(value):
+        code = value.__code__
+        return is_users_file(code.co_filename) and not changed_names(code).isdisjoint(code.co_freevars)
+    kind = value.__class__
+    return has_users_methods(value) and not changed_by_methods(kind, True).isdisjoint(assigned_by_constructors(kind))
+
+
+def _all_pickled(values: Mapping[str, Any]) -> dict[str, bytes]:
+    return {key: data for key, each in values.items() if (data := _pickled(each))}
 
 
 def _are_moments(value: object) -> bool:
@@ -140,7 +164,7 @@ def _put_back(wrapper: object, name: str, saved: Any) -> None:
     if type(now) is type(saved) and isinstance(now, (list, deque, dict, set)):
         now.clear()
         (now.extend if isinstance(now, (list, deque)) else now.update)(saved)
-    elif type(now).__name__ == type(saved).__name__ and hasattr(saved, "__dict__") and not callable(saved):
+    elif type(now).__name__ == type(saved).__name__ and hasattr(saved, "__dict__") and not inspect.isroutine(saved):
         vars(now).update(vars(saved))
     else:
         setattr(wrapper, name, saved)

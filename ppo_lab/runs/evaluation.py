@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from ppo_lab.policy.building import is_recurrent
 from ppo_lab.runs.episodes import reports_episodes
 from ppo_lab.runs.folder import RunFolder
 from ppo_lab.runs.model import WholeModel
+from ppo_lab.runs.record import Stack, missing_wrappers, task_text
 from ppo_lab.training.rollout.finite import looks_finite, naming_bad_observation, require_finite
 from ppo_lab.training.trainer import Trainer
 from ppo_lab.utils.fingerprints import Fingerprints
@@ -186,6 +188,18 @@ def why_no_evaluation(model: WholeModel, eval_env: GymEnv | None, in_mid_run: bo
     return None
 
 
+def other_task(model: WholeModel, eval_env: GymEnv, trained: Stack) -> str | None:
+    """What the user's `eval_env` is, if it is not like the training one. Raises now if it could give no score."""
+    assert model.env is not None
+    env = model._wrap_env(eval_env)
+    if env.unwrapped is model.env.unwrapped or not (stack := describe_stack(env, Fingerprints()))["bases"]:
+        return None
+    with replace(Learned.of(model.env), on_servers=()).frozen_in(env, is_same=False):
+        if missing := missing_wrappers(trained, stack):
+            log.warning("The policy learns under %s, which eval_env lacks.", missing)
+    return task_text(stack) if task_text(stack) != task_text(trained) else None
+
+
 def evaluate(
     model: WholeModel, trainer: Trainer, folder: RunFolder, episodes: int, eval_env: GymEnv | None, keep_best: bool
 ) -> dict[str, Any]:
@@ -196,7 +210,7 @@ def evaluate(
     with folder.episodes.paused(), source as env:
         if eval_env is None and "request" not in folder.config["command"]:
             folder.record.require_same_physics(describe_stack(env, Fingerprints()))
-        with Learned.of(model.env).frozen_in(env, is_its_own=env.unwrapped is model.env.unwrapped):
+        with Learned.of(model.env).frozen_in(env, eval_env is None, is_its_own=env.unwrapped is model.env.unwrapped):
             played = play(model, env, episodes, seed, trainer.divergence.may_repair_observations(model))
         result = summary(played, seed) | {"timesteps": int(model.num_timesteps)}
         if env.unwrapped is model.env.unwrapped:  # training's episodes were interrupted, so `learn` must reset them

@@ -39,15 +39,19 @@ class Experiment(NamedTuple):
 
 
 def describe_experiment(
-    model: WholeModel, variant: CombinedVariant, callback: Any, from_flags: Mapping[str, Any] | None = None
+    model: WholeModel,
+    variant: CombinedVariant,
+    callback: Any,
+    from_flags: Mapping[str, Any] | None = None,
+    run_dir: str | None = None,
 ) -> Experiment:
     """Call this before the environment is reset. `from_flags` are the settings that only the command line knows."""
     assert model.env is not None
     settings = to_json(describe_env(model.env)) | model_settings(model, variant)
     settings |= {"callback": callback_names(callback)} | dict(from_flags or {})
-    given, others = Fingerprints(), Fingerprints(own_parts(model))
+    given, others = Fingerprints(), Fingerprints(own_parts(model), run_dir)
     objects = {name: _fingerprint(given, value) for name, value in _given_objects(model, variant).items()}
-    called = _fingerprint(others, _as_list(callback))
+    called = describe_callbacks(others, callback)
     objects |= {"callback": called} if from_flags is None else {}
     stack = describe_stack(model.env, others, own_parts(model))
     given.of(list({type(each) for each in model.policy.modules()}))
@@ -76,6 +80,11 @@ def model_settings(model: WholeModel, variant: CombinedVariant) -> dict[str, Any
     values |= {"ranks": ranks().size} if ranks().size > 1 else {}
     values |= {name: schedule_to_json(values[name]) for name in SCHEDULES}
     return to_json(values)
+
+
+def describe_callbacks(prints: Fingerprints, callback: Any) -> list[Any]:
+    """Only those that their names do not describe."""
+    return [found for each in _as_list(callback) if MARK in json.dumps(found := _fingerprint(prints, each))]
 
 
 def callback_names(callback: Any) -> list[str]:

@@ -39,7 +39,8 @@ class RunFolder:
     def __init__(self, path: Folder) -> None:
         self.path = Path(path).absolute()
         self.config: dict[str, Any] = {}
-        self._shown = path
+        self.shown = os.fspath(path)
+        """Its path as the user gave it."""
         self._is_locked = False
         self._scripts: dict[str, str] = {}
         self._purge_step: int | None = None
@@ -53,10 +54,10 @@ class RunFolder:
                     self.path.mkdir(parents=True, exist_ok=True)
                     stack.enter_context(FileLock(self.path / LOCK, timeout=0))
                 except Timeout:
-                    raise FolderInUse(self._shown) from None
+                    raise FolderInUse(self.shown) from None
                 except OSError as error:
                     verb = "write to" if self.path.is_dir() else "make"
-                    raise UsageError(f"Cannot {verb} the run folder {self._shown}: {error.strerror}.") from error
+                    raise UsageError(f"Cannot {verb} the run folder {self.shown}: {error.strerror}.") from error
                 self._is_locked, self._identity, self._locks = True, self.path.stat(), stack
                 stack.callback(setattr, self, "_is_locked", False)
             yield
@@ -66,7 +67,7 @@ class RunFolder:
 
         config.json is first written by `update_config`, once there is a checkpoint.
         """
-        require_unused(self._shown)
+        require_unused(self.shown)
         (self.path / STARTING).touch()
         for pattern in (EVENT_FILES, "episodes.csv", "checkpoints/*"):
             for left_over in self.path.glob(pattern):

@@ -20,7 +20,8 @@ Stack = Mapping[str, list[Any]]
 """As `describe_stack` returns it."""
 
 # These change neither what the policy sees nor what its actions do.
-_OF_REWARDS = {"TimeLimit", "TransformReward", "ClipReward", "NormalizeReward", "ClipRewardEnv"}
+_OF_REWARDS = {"TransformReward", "ClipReward", "NormalizeReward", "ClipRewardEnv"}
+_OF_RETURNS = {*_OF_REWARDS, "TimeLimit"}
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Record:
             return {}
         found: dict[str, Any] = {} if self.code.imports is None else {"imports": self.code.imports_code()}
         if "env_stack" in self.config:
+            found["eval_env"] = self.config.get("eval_env")
             return found | {"modules": self.code.modules, "objects": self.config["objects"], "stack": self._own_stack()}
         return found | ({} if self.config["environment"] is None else {"stack": []})
 
@@ -82,6 +84,7 @@ class Record:
             "class": None if self.config["class"].startswith("ppo_lab.") else self.config["class"],
             "started_from": start and f"{Path(start['from']).name}{MARK}{start['weights'][:6]}",
             "environment": ", ".join(map(_text, details.get("stack", ()))),
+            "eval_env": details.get("eval_env"),
             "changed": ", ".join(f"{each['what']} at step {each['step']}" for each in self.config.get("changes", ())),
         }
         return {name: value for name, value in (found | details.get("objects", {})).items() if value}
@@ -107,14 +110,10 @@ class Record:
 
     def require_same_inputs(self, stack: Stack) -> None:
         """Raise unless another environment has the wrappers through which the policy saw and acted."""
-        had, have = (
-            {_text(entry) for wrappers in each["wrappers"] for entry in wrappers if entry["name"] not in _OF_REWARDS}
-            for each in (self.config.get("env_stack", stack), stack)
-        )
-        if had - have:
+        if missing := missing_wrappers(self.config.get("env_stack", stack), stack):
             raise UsageError(
-                f"The policy learnt under {', '.join(sorted(had - have))}, which this environment lacks. Name a "
-                "factory that makes it so, as in --env module:factory."
+                f"The policy learnt under {missing}, which this environment lacks. Name a factory that makes it so, "
+                "as in --env module:factory."
             )
 
     def _own_stack(self) -> list[Any]:
@@ -128,12 +127,29 @@ class Record:
             is_named = len(stack["bases"]) == 1 and named in (base["id"], base["name"].rpartition(":")[2])
             return not base["settings"] and MARK not in json.dumps(base) and (is_from_text or is_named)
 
+        mix = [{"name": f"mix{MARK}{each}", "settings": {}} for each in stack.get("mix", ())]
         wrappers = [] if is_from_text else [entry for each in stack["wrappers"] for entry in each]
-        return [*(base for base in stack["bases"] if not is_implied(base)), *wrappers]
+        return [*(base for base in stack["bases"] if not is_implied(base)), *wrappers, *mix]
 
 
 def arm_hash(basis: str, details: Mapping[str, Any], start: str | None) -> str:
     return digest({}, [basis, hash_of({name: each for name, each in details.items() if each}), start or ""])
+
+
+def missing_wrappers(trained: Stack, other: Stack) -> str:
+    """Those through which the policy saw and acted, and that the other environment lacks."""
+    had, have = (
+        {_text(x) for chain in each["wrappers"] for x in chain if x["name"] not in _OF_RETURNS}
+        for each in (trained, other)
+    )
+    return ", ".join(sorted(had - have))
+
+
+def task_text(stack: Stack) -> str:
+    """All that decides an evaluation's raw returns."""
+    bases = {_text(base | {"settings": base["settings"] | base["keywords"]}) for base in stack["bases"]}
+    wrappers = {_text(entry) for chain in stack["wrappers"] for entry in chain if entry["name"] not in _OF_REWARDS}
+    return ", ".join([*sorted(bases), *sorted(wrappers)])
 
 
 def _text(entry: Mapping[str, Any]) -> str:

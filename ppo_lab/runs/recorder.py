@@ -3,24 +3,23 @@
 import logging
 import os
 import time
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from copy import deepcopy
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
 
 from stable_baselines3.common.type_aliases import GymEnv
 
-from ppo_lab.envs.config import as_text, describe_env, env_config_of
+from ppo_lab.envs.config import as_text, env_config_of
 from ppo_lab.errors import Diverged, TrainingError, UsageError, describe
+from ppo_lab.runs.changes import Changes
 from ppo_lab.runs.checkpoints import write_checkpoint
-from ppo_lab.runs.config import IGNORED_IN_ARM, Folder, FolderTaken, read_config
+from ppo_lab.runs.config import Folder, FolderTaken, read_config
 from ppo_lab.runs.describe import to_json
 from ppo_lab.runs.diagnosis import diagnose
-from ppo_lab.runs.evaluation import evaluate, final_evaluation, why_no_evaluation
-from ppo_lab.runs.experiment import describe_experiment, model_settings, variant_settings, whole_steps
+from ppo_lab.runs.evaluation import evaluate, final_evaluation, other_task, why_no_evaluation
+from ppo_lab.runs.experiment import describe_experiment, variant_settings, whole_steps
 from ppo_lab.runs.folder import RunFolder
 from ppo_lab.runs.model import WholeModel
 from ppo_lab.runs.provenance import provenance
@@ -28,10 +27,8 @@ from ppo_lab.runs.record import Record
 from ppo_lab.runs.sources import sources_of, stored_sources
 from ppo_lab.runs.start import Start
 from ppo_lab.runs.train_state import TrainState, capture_state, restore_state, storable
-from ppo_lab.settings.schema import LAB, SB3, SCHEDULES, check_settings
+from ppo_lab.settings.schema import check_settings
 from ppo_lab.training.trainer import Trainer
-from ppo_lab.utils.fingerprints import hash_of
-from ppo_lab.variant.combined import CombinedVariant
 
 log = logging.getLogger("ppo_lab")
 
@@ -78,16 +75,21 @@ class RunRecorder:
         """`save` writes a model to an open file, which a subclass's own method may not accept."""
         self.folder = folder
         self._trainer, self._variant, self._optimizers = trainer, trainer.variant, trainer.optimizers
+        self.changes = Changes(folder, self._variant)
         self._save = save
         self._engine_notes = engine_notes
         self._command = command
         self._state: TrainState = {}  # at the end of the last whole iteration
 
-    def describe(self, model: WholeModel, callback: Any, start: Start) -> None:
+    def describe(self, model: WholeModel, callback: Any, eval_env: GymEnv | None, start: Start) -> None:
         """Call this before `learn` resets the environment and the step count."""
         is_from_flags = "request" in (self.folder.config.get("command") or self._command)
         from_flags = self._command.get("settings", {}) if is_from_flags else None
-        self._experiment, self._start = describe_experiment(model, self._variant, callback, from_flags), start
+        if not self.folder.config and start.seed is not None:
+            model.seed = start.seed  # SB3's `set_random_seed` leaves the attribute as it was
+        self._experiment = describe_experiment(model, self._variant, callback, from_flags, self.folder.shown)
+        self._start, self._callback = start, callback
+        self._other_task = None if eval_env is None else other_task(model, eval_env, self._experiment.env_stack)
         self._started_from = None if self.folder.config else start.describe(model, self._variant)
 
     @contextmanager
@@ -101,8 +103,9 @@ class RunRecorder:
             elif read_config(folder.path)["timesteps"] > model.num_timesteps:
                 raise FolderTaken(folder.path)  # another process has resumed the run since we last wrote to it
             else:
-                self._note_changes(model)
-            self._env: Callable[[], Any] = weakref.ref(model.env)
+                self.changes.compare(model, self._experiment)
+            if "env_stack" in folder.config:
+                folder.config["eval_env"] = self._other_task
             folder.config["settings"]["total_timesteps"] = whole_steps(model._total_timesteps)
             folder.config |= {
                 "status": "running",
@@ -123,7 +126,8 @@ class RunRecorder:
                     self._save_after_error(model, error)
                     raise
                 finally:
-                    self._settings_left = _of_the_model(model, self._variant)
+                    self.changes.remember(model, self._callback)
+                    del self._callback
 
     def end_iteration(self, model: WholeModel, logged: bool) -> None:
         """Write the update's statistics if this iteration is `logged`. Evaluate and checkpoint when they are due."""
@@ -143,8 +147,8 @@ class RunRecorder:
     def restore(self, model: WholeModel, state: TrainState) -> None:
         """Put a freshly loaded model into a checkpoint's state. The folder is not changed yet."""
         restore_state(model, self._trainer, state)
-        self._state, self._env = state, weakref.ref(model.env)
-        self._settings_left = _of_the_model(model, self._variant)
+        self._state = state
+        self.changes.remember(model)
 
     def rewind(self, model: WholeModel) -> None:
         """After `restore`, cut the folder's logs back to that checkpoint, and mark the run as running."""
@@ -153,15 +157,9 @@ class RunRecorder:
         before = stored_sources(self.folder.path, self.folder.config)
         self.folder.keep_sources(self._variant.sources, before and before.modules)
         if before is None or before.changed_variants(sources_of(self._variant.sources)):
-            self.note_change(model, "variant", before and [before.variants_code(), before.imports_code()])
+            self.changes.note(model, "variant", before and [before.variants_code(), before.imports_code()])
         self.folder.config["settings"] |= variant_settings(self._variant)
         self.folder.update_config(status="running")
-
-    def note_change(self, model: WholeModel, what: str, before: Any) -> None:
-        """A run that goes on with something else is an experiment of its own. `before` is JSON."""
-        if model.num_timesteps:
-            change = {"step": int(model.num_timesteps), "what": what, "before": hash_of(before)}
-            self.folder.config.setdefault("changes", []).append(change)
 
     def _begin(self, model: WholeModel) -> None:
         if model.num_timesteps == 0:
@@ -170,36 +168,6 @@ class RunRecorder:
         notes = {"class": to_json(type(model)), "directory": os.getcwd(), "command": command}
         notes |= {"started_from": self._started_from} | (self._command.get("provenance") or provenance())
         self.folder.begin(self._experiment, self._variant.sources, notes)
-
-    def _note_changes(self, model: WholeModel) -> None:
-        """Bring the record up to date with what the user has changed since the last `learn`, or on resuming."""
-        assert model.env is not None
-        config, now = self.folder.config, self._experiment
-        settings, before = config["settings"], deepcopy(config["settings"])
-        changed = [
-            name for name, value in _of_the_model(model, self._variant).items() if value != self._settings_left[name]
-        ]
-        settings |= {name: now.settings[name] for name in changed}
-        if self._env() is not model.env:  # the user has called `set_env`
-            settings |= to_json(describe_env(model.env))
-            changed += ["env"] * (settings != before or config.get("env_stack", now.env_stack) != now.env_stack)
-            config |= {"env_stack": now.env_stack} if "env_stack" in config else {}
-        had = config.get("objects", now.objects).get("callback"), settings.get("callback", [])
-        if "request" not in config["command"] and had != (now.objects.get("callback"), now.settings["callback"]):
-            changed.append("callback")
-            settings["callback"] = now.settings["callback"]
-            config.get("objects", {})["callback"] = now.objects.get("callback")
-        if changed:
-            kept = {name: value for name, value in before.items() if name not in IGNORED_IN_ARM}
-            self.note_change(model, ", ".join(changed), [kept, had])
-        if whole_steps(model._total_timesteps) != settings["total_timesteps"]:
-            self.note_new_total(model)
-
-    def note_new_total(self, model: WholeModel) -> None:
-        """Schedules run over the total. Without any, a run that is extended is like one that was longer all along."""
-        settings = self.folder.config["settings"]
-        if any(isinstance(settings.get(name), (str, dict)) for name in SCHEDULES):
-            self.note_change(model, "total_timesteps", settings["total_timesteps"])
 
     def _capture_state(self, model: WholeModel) -> None:
         """Keep the state between two iterations, so that an error in the next one can still write a checkpoint."""
@@ -252,9 +220,3 @@ class RunRecorder:
 def _env_text(model: WholeModel) -> str | None:
     assert model.env is not None
     return as_text(env_config_of(model.env))
-
-
-def _of_the_model(model: WholeModel, variant: CombinedVariant) -> dict[str, Any]:
-    """The settings that decide how it trains, and that the user can change between two calls of `learn`."""
-    names = {each.name for each in (*SB3, *LAB)} - {*IGNORED_IN_ARM, "action_masks"}
-    return {name: value for name, value in model_settings(model, variant).items() if name in names}

@@ -17,6 +17,7 @@ from ppo_lab.distributed import ranks
 from ppo_lab.envs.config import describe_env, describe_stack, make_from_config, saved_env_config, with_servers
 from ppo_lab.envs.wrapper_settings import WATCHING
 from ppo_lab.errors import MissingNormalizer, UsageError, explained
+from ppo_lab.runs.carrying import Carried
 from ppo_lab.runs.checkpoints import latest_valid_checkpoint, read_checkpoint
 from ppo_lab.runs.config import Folder, read_config
 from ppo_lab.runs.copies import add_run_directory_to_path, code_as_trained
@@ -24,6 +25,7 @@ from ppo_lab.runs.describe import to_json
 from ppo_lab.runs.experiment import whole_steps
 from ppo_lab.runs.folder import RunFolder
 from ppo_lab.runs.model import WholeModel
+from ppo_lab.runs.model_file import read_extras
 from ppo_lab.runs.record import Record
 from ppo_lab.runs.recorder import RunOptions, RunRecorder
 from ppo_lab.runs.sources import sources_of, stored_sources
@@ -75,11 +77,13 @@ def reopen(
                 model = kind.load(path, env, device or _device_for(config["settings"].get("device")), variant=variant)
             _require_same_layout(config["settings"], to_json(describe_env(model.env)))
             recorder = record_into(model, folder)
+            (carried := Carried()).read(path, read_extras(path))
+            carried.learned.restored_in(model.env, is_same=True)
             if (env_seed := config["settings"].get("env_seed")) is not None:  # for a run that is still at step 0
                 seed_environments(model, env_seed)
             recorder.restore(model, state)
             if total is not None and total != config["settings"]["total_timesteps"]:
-                recorder.note_new_total(model)
+                recorder.changes.note_new_total(model)
                 config["settings"]["total_timesteps"] = total
             RunOptions(**config["recording"])  # raises for a damaged config, while the error can still be explained
             on_failure.pop_all()

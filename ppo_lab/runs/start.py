@@ -25,6 +25,8 @@ class Start:
         self._parts, self._updates = _parts_of(model), model._n_updates
         self._edits: dict[str, Any] | None = None  # those before the first training
         self._callbacks: list[str] = []
+        self.seed: int | None = None
+        """The latest that was given to `set_random_seed` since then."""
         self.arm: str | None = None
         """That of the run which has trained them last, if it was recorded."""
 
@@ -69,4 +71,9 @@ def _parts_of(model: WholeModel) -> dict[str, Any]:
     prints, optimizer = Fingerprints(), model.policy.optimizer
     tensors = {name: prints.of(value) for name, value in model.policy.state_dict().items()}
     layers = [type(each).__name__ for each in model.policy.modules()]
-    return tensors | {"(layers)": layers, "(optimizer)": [type(optimizer).__name__, prints.of(optimizer.defaults)]}
+    frozen = [name for name, each in model.policy.named_parameters() if not each.requires_grad]
+    return tensors | {
+        "(frozen)": frozen,
+        "(layers)": layers,
+        "(optimizer)": [type(optimizer).__name__, prints.of(optimizer.defaults)],
+    }

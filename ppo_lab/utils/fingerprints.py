@@ -34,7 +34,8 @@ _OF_ONE_RUN = re.compile(
     r"|(^|_)(log|logs|out|output|run|checkpoint|exp)_?(dir|path|file|name|folder|id)|name_prefix|_saved_kwargs|_ezpickle",
     re.IGNORECASE,
 )
-_UNREPEATABLE = {"random", "np_random", "time", "perf_counter", "monotonic", "now", "uuid4", "getpid", "tempfile"}
+DRAWING = frozenset({"random", "np_random", "rand", "randn"})
+_UNREPEATABLE = DRAWING | {"time", "perf_counter", "monotonic", "now", "uuid4", "getpid", "tempfile"}
 # Of an object with a base class of one of these names, only the class counts.
 _BY_CLASS = {"Env", "VecEnv", "VectorEnv", "Generator", "RandomState", "Random", "Logger", "IOBase", "_IOBase"}
 # These only watch, so of their settings only the callbacks that they call count.
@@ -56,17 +57,23 @@ def hash_of_array(array: Any) -> str:
 
 
 class Fingerprints:
-    """Describes values, and notes where their code is. The objects in `own` count by their class alone."""
+    """Describes values, and notes where their code is. The objects in `own` count by their class alone.
 
-    def __init__(self, own: Collection[object] = ()) -> None:
+    A path in or beside the `run_dir` counts without it.
+    """
+
+    def __init__(self, own: Collection[object] = (), run_dir: str | None = None) -> None:
         self.modules: set[str] = set()
         """The names of the modules from which something is imported."""
         self.scripts: set[str] = set()
         """The user's files that define something that cannot be imported."""
         self._own, self._open = set(map(id, own)), list[int]()
+        self._run_dir = run_dir
 
     def of(self, value: Any, mentioned: Collection[str] = ()) -> Any:
         """Of an object or a dict with keys that the code has `mentioned`, only those count."""
+        if isinstance(value, (str, os.PathLike)) and self._run_dir and self._run_dir in str(value):
+            return "(run)" + str(value).partition(self._run_dir)[2]
         if isinstance(value, (Enum, os.PathLike, complex, bytes, range, np.dtype)):
             return str(value)
         if isinstance(value, np.generic) or (isinstance(value, float) and not math.isfinite(value)):
@@ -85,8 +92,9 @@ class Fingerprints:
     def settings_of(
         self, value: object, given: Mapping[str, Any] | None = None, changing: Collection[str] = ()
     ) -> dict[str, Any]:
-        """The attributes that the constructor sets and no other method changes, where they are not the usual ones.
+        """The attributes that the constructor sets, where they are not the usual ones.
 
+        One that other methods change counts only if it is a number that began as an argument.
         If the constructor's arguments were `given`, whatever follows from those is left out. It never reads `__dict__`,
         since Python would create one, and read the object's attributes slower from then on.
         """
@@ -95,7 +103,9 @@ class Fingerprints:
         mentioned = {name for each in methods_of(kind) for name in _mentioned_in(each.__code__)}
         for name, [first, *others] in assigned_by_constructors(kind).items():
             reads = first.reads.union(*(each.reads for each in others))
-            if name in (*changed_by_methods(kind), *changing) or reads & _UNREPEATABLE or _of_one_run(name, *reads):
+            is_start = first.uses_arguments and isinstance(getattr(value, name, None), (int, float))
+            is_changing = name in changing or (name in changed_by_methods(kind) and not is_start)
+            if is_changing or reads & _UNREPEATABLE or is_of_one_run(name, *reads):
                 continue
             is_derived = bool(others) or (first.parameter is None and first.usual is inspect.Parameter.empty)
             if is_derived and (given is not None or not (others or first.uses_arguments)):
@@ -127,7 +137,7 @@ class Fingerprints:
 
     def _of_table(self, table: Mapping[Any, Any], mentioned: Collection[str] = ()) -> dict[str, Any]:
         """A key that is not mentioned may still be computed, unless the table has a seed, as a script's flags do."""
-        keys = [key for key in table if not _of_one_run(str(key))]
+        keys = [key for key in table if not is_of_one_run(str(key))]
         keys = [key for key in keys if key in mentioned] if mentioned and len(keys) < len(table) else keys
         return {str(self.of(key)): self.of(table[key], mentioned) for key in keys}
 
@@ -143,20 +153,21 @@ class Fingerprints:
         if "Module" in bases and hasattr(value, "state_dict"):
             held = [self.of(type(each)) for each in value.modules()], repr(value), self.of(value.state_dict())
         elif kind.__name__ in _WATCHERS:
-            return self.of([getattr(value, each, None) for each in ("callback", "callback_on_new_best")])
+            return self.of([x for each in ("callback", "callback_on_new_best") if (x := getattr(value, each, None))])
         elif "Space" in bases or not hasattr(value, "__dict__"):
             return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
         elif assigned_by_constructors(kind) and not hasattr(kind, "__dataclass_fields__"):
             held = self.settings_of(value)  # type: ignore[assignment]
         else:
             held = self._of_table(vars(value), mentioned)  # type: ignore[assignment]
-        return _marked(kind.__name__, [name, held]) if held else name
+        shown = ", ".join(f"{key}={each}" for key, each in held.items()) if isinstance(held, dict) else ""
+        return _marked(f"{kind.__name__}({shown[: _MAX_SHOWN // 2]})", [name, held]) if held else name
 
     def _of_definition(self, value: Any) -> str:
         module, name = str(value.__module__), value.__qualname__
         if module.startswith("_variant_"):  # a variant's file counts as a whole
             return name
-        if _is_importable(value):
+        if is_importable(value):
             self.modules |= {str(each.__module__) for each in getattr(value, "__mro__", [value])}
             return name if not _is_own_module(module) else f"{module}:{name}"
         if isinstance(value, type):
@@ -189,7 +200,7 @@ class Fingerprints:
         values = {
             name: self.of(value, _mentioned_in(code))
             for name, value in sorted(reads.items())
-            if not _of_one_run(name) and (name not in skipped or isinstance(value, types.ModuleType))
+            if not is_of_one_run(name) and (name not in skipped or isinstance(value, types.ModuleType))
         }
         return [_bytecode(code) if is_own else code.co_qualname, values]
 
@@ -198,7 +209,7 @@ def _marked(label: str, content: Any) -> str:
     return f"{label}{MARK}{hash_of(content)}"
 
 
-def _of_one_run(*names: str) -> bool:
+def is_of_one_run(*names: str) -> bool:
     return any(map(_OF_ONE_RUN.search, names))
 
 
@@ -206,8 +217,8 @@ def _mentioned_in(code: types.CodeType) -> frozenset[str]:
     return names_in(code).attributes | names_in(code).strings
 
 
-def _is_importable(value: Any) -> bool:
-    if value.__module__ == "__main__":
+def is_importable(value: Any) -> bool:
+    if str(value.__module__).startswith(("__main__", "_variant_")):
         return False
     with suppress(AttributeError, KeyError):
         return reduce(getattr, value.__qualname__.split("."), sys.modules[value.__module__]) is value

@@ -127,7 +127,7 @@ def test_three_environments_get_one_verdict_that_no_one_of_them_gives(here, caps
     assert "c 1 to 10001" in " ".join(said.split())
     assert "for lack of scores on some: alone; λ" in said
     assert r"\quad $\lambda$: 1 failed" in (here / "comparison/arms.tex").read_text()
-    assert "λ (3 failed)" in (here / "comparison/curves.svg").read_text()
+    assert "λ (3 failed in all)" in (here / "comparison/curves.svg").read_text()
     shares = pandas.read_csv("comparison/profiles.csv").query("score == 0.75")["share"]
     assert shares.tolist() == pytest.approx([0.2, 0.6])
     assert (here / "comparison/aggregate.pdf").read_bytes().startswith(b"%PDF")

@@ -105,8 +105,9 @@ def test_evaluating_in_another_environment_leaves_training_as_it_was(here):
     assert np.array_equal(trained("a", eval_env=other, eval_every=32)["mean"], (last := trained("b"))["mean"])
     assert other.get_wrapper_attr("obs_rms").count == last["count"]
     assert other.get_wrapper_attr("update_running_mean")
-    trained("c", eval_env=pendulum())
-    assert "had passed through NormalizeObservation" in config(here / "c")["evaluation"]["skipped"]
+    with pytest.raises(ppo_lab.UsageError, match="had passed through NormalizeObservation"):
+        trained("c", eval_env=pendulum())
+    assert not (here / "c").exists()
 
 
 def test_a_users_wrapper_keeps_what_it_has_learnt_and_is_not_exported_without_it(here, capsys):
@@ -117,6 +118,40 @@ def test_a_users_wrapper_keeps_what_it_has_learnt_and_is_not_exported_without_it
     assert ppo_lab.PPO.resume(RUN, total_timesteps=192).env.get_attr("count") == [98, 98]
     assert lab(f"export {RUN} --out p.pt2") == 2
     assert "needs what Centred had learnt" in capsys.readouterr().err
+
+
+class Filter:
+    def __init__(self):
+        self.mean = np.zeros(3, np.float32)
+
+    def __call__(self, observation):
+        self.mean = 0.99 * self.mean + 0.01 * observation
+        return observation - self.mean
+
+
+def filtered(env):
+    return TransformObservation(env, Filter(), None)
+
+
+class Projected(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.weights, self.shift = np.random.randn(3, 3), 0.0
+
+    def observation(self, observation):
+        return np.float32(self.weights @ observation + self.shift)
+
+
+def test_a_helper_a_draw_and_a_curriculum_travel_too(here, capsys):
+    env = ppo_lab.make_env("Pendulum-v1", wrappers=[Projected, filtered])
+    curriculum = Hooks(end=lambda hooks: env.env_method("set_wrapper_attr", "shift", 3.0))
+    model = ppo_lab.PPO("MlpPolicy", env, **TINY).learn(32, curriculum, run_dir="a", eval_episodes=1)
+    function, inner = env.get_attr("func")[0], env.envs[0].env.env
+    stored = config(here / "a")["evaluation"]["return"]
+    assert stored == pytest.approx(played(model, lambda raw: function(inner.observation(raw))), abs=1e-3)
+    assert lab("eval a --episodes 1 --json") == 0
+    assert json.loads(capsys.readouterr().out)["return"] == stored
+    assert ppo_lab.PPO.resume("a", callback=[], total_timesteps=64).env.get_attr("shift") == [3.0]
 
 
 def test_an_export_holds_gymnasiums_statistics_and_the_clipping_after_them(capsys):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from gymnasium.wrappers import ClipReward, TransformObservation, TransformReward
 from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.vec_env import DummyVecEnv
 from torch import nn
 
 import ppo_lab
@@ -50,6 +51,23 @@ class Scaled(gym.RewardWrapper):
         return self.factor * reward
 
 
+class Fading(gym.RewardWrapper):
+    def __init__(self, env, scale):
+        super().__init__(env)
+        self.scale = scale
+
+    def reward(self, reward):
+        self.scale *= 0.9
+        return self.scale * reward
+
+
+def hopper(gravity):
+    pytest.importorskip("mujoco")
+    env = gym.make("Hopper-v5")
+    env.unwrapped.model.opt.gravity[2] = -gravity
+    return env
+
+
 def heavier(mass):
     env = pendulum()
     env.unwrapped.m = mass
@@ -80,6 +98,10 @@ ROUTES = {
     "a partial": lambda x, seed: {"policy_kwargs": {"activation_fn": partial(nn.LeakyReLU, x / 9)}},
     "a schedule": lambda x, seed: {"learning_rate": lambda left: x * 1e-4 if 0.1 < left < 0.2 else 1e-3},
     "a callback": with_log,
+    "a start value": lambda x, seed: {"env": Fading(pendulum(), x)},
+    "a mix": lambda x, seed: {"env": DummyVecEnv([partial(heavier, mass) for mass in (1, x, 2)])},
+    "MuJoCo's model": lambda x, seed: {"env": hopper(x)},
+    "a frozen layer": lambda x, seed: {"prepare": lambda model: model.policy.value_net.requires_grad_(x == 1)},
     "a weight": lambda x, seed: {"prepare": lambda model: model.policy.log_std.data.fill_(-x)},
 }
 
@@ -116,6 +138,21 @@ def test_a_run_says_where_its_weights_came_from(here):
     assert config(here / "runs/scratch/seed-0")["started_from"] is None
     start = config(here / "runs/own/seed-1")["started_from"]
     assert (start["from"], start["timesteps"], start["seed"]) == ("own-1", 48, 1)
+
+
+def test_a_seed_that_is_set_after_loading_is_the_runs_seed():
+    ppo_lab.PPO("MlpPolicy", pendulum(), seed=7, **TINY).save("m")
+    for seed in range(2):
+        (model := ppo_lab.PPO.load("m", pendulum())).set_random_seed(seed)
+        model.learn(16, run_dir=f"runs/a/seed-{seed}")
+    assert sizes() == {"a": 2}
+
+
+def test_runs_that_are_scored_on_another_task_are_another_arm():
+    for seed, (name, env) in enumerate([("a", None), ("a", pendulum()), ("b", gym.make("Pendulum-v1", g=1))]):
+        model = ppo_lab.PPO("MlpPolicy", "Pendulum-v1", seed=seed, **TINY)
+        model.learn(16, run_dir=f"runs/{name}/seed-{seed}", eval_env=env, eval_episodes=1)
+    assert sizes() == {"a": 2, "b": 1}
 
 
 def test_a_run_that_goes_on_with_other_settings_is_an_experiment_of_its_own():
