@@ -16,6 +16,8 @@ Scores = Sequence[np.ndarray]
 FEWEST_SEEDS, SEEDS_FOR_INTERVALS = 3, 10
 THRESHOLDS = np.linspace(0, 1, 101)
 _PERMUTATIONS, _RESAMPLES = 9999, 1000
+# Resampling finds too little spread where many runs are at a ceiling. The simulation shows that this makes up for it.
+_WIDENING = 1.15
 
 
 def verdicts(baseline: Scores, others: Sequence[Scores]) -> list[Verdict]:
@@ -39,7 +41,7 @@ def interquartile_mean(scores: Scores) -> Estimate:
         variance = max(_trimmed_mean(resampled, weights).var() * sizes.min() / (sizes.min() - 1), variances.sum())
         # Few runs in a few environments may give all the variance, so the degrees of freedom are Satterthwaite's.
         shares = variances / variances.sum() if variances.any() else 1
-        half = t_factor(max(1, round(1 / (shares**2 / (sizes - 1)).sum()))) * np.sqrt(variance)
+        half = _WIDENING * t_factor(max(1, round(1 / (shares**2 / (sizes - 1)).sum()))) * np.sqrt(variance)
     return Estimate.around(_trimmed_mean(pooled, weights), half, pooled.min(), pooled.max())
 
 

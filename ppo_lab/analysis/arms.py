@@ -70,6 +70,8 @@ def group(runs: Sequence[Run], metric: str = "final") -> tuple[dict[str, list[Ar
             notes.append(f"Counted once: {run.folder} has the settings and the seed of {first.folder}.")
     if lost := sum(run.record.lost_statistics for run in runs) * (metric == "final"):
         notes.append(f"No final return: {lost} older runs were evaluated without NormalizeObservation's statistics.")
+    if scaled := sum(bool(run.config.get("scaled_returns")) for run in runs):
+        notes.append(f"No curve: {scaled} runs logged returns after NormalizeReward. Put SB3's Monitor inside of it.")
     arms: dict[str, list[Arm]] = defaultdict(list)
     for (env, its_hash), found in sorted(seeds.items()):
         name = min((_name(run.folder) for run in found.values()), key=len)

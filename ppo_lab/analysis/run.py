@@ -30,8 +30,8 @@ class Run:
 
     @cached_property
     def episodes(self) -> np.ndarray:
-        """The first read opens episodes.csv."""
-        return read_episodes(self.folder)
+        """The first read opens episodes.csv. Returns that a wrapper has scaled mean nothing, and are left out."""
+        return read_episodes(self.folder)[: 0 if self.config.get("scaled_returns") else None]
 
     @cached_property
     def record(self) -> Record:

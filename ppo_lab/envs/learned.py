@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_no
 from ppo_lab.envs.arrays import layout
 from ppo_lab.envs.chains import on_each_chain, shared_chain
 from ppo_lab.envs.normalization import are_finite, normalizer_keywords, read_statistics, write_statistics
+from ppo_lab.envs.raw_rewards import tap_rewards
 from ppo_lab.envs.remote.client import RemoteVecEnv
 from ppo_lab.envs.wrapper_settings import WATCHING
 from ppo_lab.envs.wrapper_state import State, read_state, set_learning, write_state
@@ -99,9 +100,11 @@ class Learned:
         if not is_its_own:
             self._write(env, self._pooled(), is_same)
         shared, each = set_learning(shared_chain(env), None), on_each_chain(env, set_learning, [None])
+        _tap(env, True)
         try:
             yield
         finally:
+            _tap(env, False)
             set_learning(shared_chain(env), shared)
             on_each_chain(env, set_learning, each)
 
@@ -136,6 +139,11 @@ def as_data(normalizer: VecNormalize) -> dict[str, Any]:
 def _shared(env: VecEnv) -> list[Any]:
     """`VecNormalize` is carried apart, since a bare environment can be given one."""
     return [each for each in shared_chain(env) if not isinstance(each, VecNormalize)]
+
+
+def _tap(env: VecEnv, is_on: bool) -> None:
+    tap_rewards(shared_chain(env), is_on)
+    on_each_chain(env, tap_rewards, [is_on])
 
 
 def _is_new(normalizer: VecNormalize) -> bool:

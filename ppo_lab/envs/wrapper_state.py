@@ -39,7 +39,7 @@ _LEAVE_OBSERVATIONS = (
     *(gymnasium.wrappers.NormalizeReward, gymnasium.wrappers.vector.NormalizeReward),
 )
 _PLAIN = (int, float, tuple, np.ndarray, np.number)
-_SWITCHES = ("update_running_mean", "training")
+_SWITCHES = ("update_running_mean", "training", "norm_reward")
 
 
 def read_state(chain: Sequence[Any]) -> State:
@@ -82,7 +82,7 @@ def write_state(chain: Sequence[Any], state: State, with_settings: bool = False)
 
 
 def set_learning(chain: Sequence[Any], switches: dict[str, bool] | None) -> dict[str, bool]:
-    """With None, stop the wrappers that can be told to from learning. Returns the `switches` that undo it."""
+    """With None, tell the wrappers to stop learning and scaling rewards. Returns the `switches` that undo it."""
     before = {}
     for name, wrapper in _by_name(chain):
         for switch in _SWITCHES:

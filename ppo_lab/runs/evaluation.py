@@ -16,6 +16,7 @@ from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 from ppo_lab.envs.config import describe_stack, env_config_of, for_evaluation, make_from_config
 from ppo_lab.envs.learned import Learned
 from ppo_lab.envs.masks import MaskReader
+from ppo_lab.envs.raw_rewards import RAW_REWARD
 from ppo_lab.envs.wrappers import end_games
 from ppo_lab.errors import UsageError, describe
 from ppo_lab.policy.action_parts import by_part
@@ -94,6 +95,8 @@ def play(
                 observations, rewards, dones, infos = env.step(actions)
                 player.note_step(infos, dones)
                 rewards = rewards if normalizer is None else normalizer.get_original_reward()
+                if is_tapped := any(RAW_REWARD in info for info in infos):
+                    rewards = np.array([info.get(RAW_REWARD, 0.0) for info in infos])
                 totals += rewards
                 if after is not None:
                     after(Step(playing.copy(), actions, rewards, infos))
@@ -103,7 +106,7 @@ def play(
                     over, plays_by_lives = dones[index] and not lost_a_life, plays_by_lives or lost_a_life
                     if over or length == MAX_STEPS:
                         end = "cut" if not over else "truncated" if info.get("TimeLimit.truncated") else "terminated"
-                        total = info["episode"]["r"] if over and "episode" in info else totals[index]
+                        total = info["episode"]["r"] if over and "episode" in info and not is_tapped else totals[index]
                         found[int(playing[index])], playing[index] = Episode(float(total), length, end), -1
                 if playing.max() < 0:
                     break

@@ -11,7 +11,9 @@ from typing import Any
 
 from stable_baselines3.common.type_aliases import GymEnv
 
+from ppo_lab.envs.chains import on_each_chain, shared_chain
 from ppo_lab.envs.config import as_text, env_config_of
+from ppo_lab.envs.raw_rewards import logs_scaled_returns, names_of
 from ppo_lab.errors import Diverged, TrainingError, UsageError, describe
 from ppo_lab.runs.changes import Changes
 from ppo_lab.runs.checkpoints import write_checkpoint
@@ -167,6 +169,9 @@ class RunRecorder:
         command = {name: each for name, each in self._command.items() if name not in ("settings", "provenance")}
         notes = {"class": to_json(type(model)), "directory": os.getcwd(), "command": command}
         notes |= {"started_from": self._started_from} | (self._command.get("provenance") or provenance())
+        assert model.env is not None
+        names = [*names_of(shared_chain(model.env)), *next(iter(on_each_chain(model.env, names_of)), ())]
+        notes |= {"scaled_returns": True} if logs_scaled_returns(names) else {}
         self.folder.begin(self._experiment, self._variant.sources, notes)
 
     def _capture_state(self, model: WholeModel) -> None:

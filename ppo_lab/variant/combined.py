@@ -102,7 +102,7 @@ class CombinedVariant:
         refuse_lazy_layers(policy)
         self.original_policy = OriginalPolicy(policy)
         vars(policy)[AWAITS_HEADS] = True
-        for part in self.parts:
+        for part in (each for each in self.parts if _replaces(each, "setup")):
             try:
                 with keeping_the_seed(device):
                     part.setup(policy)

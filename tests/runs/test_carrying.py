@@ -110,6 +110,21 @@ def test_evaluating_in_another_environment_leaves_training_as_it_was(here):
     assert not (here / "c").exists()
 
 
+@pytest.mark.parametrize("holder", ["sync", "vector", "single"])
+def test_a_score_is_of_raw_rewards_and_scaled_returns_are_left_out(here, holder):
+    def make():
+        if holder == "vector":
+            return gym.wrappers.vector.NormalizeReward(gym.make_vec("CartPole-v1", 2, "sync"))
+        env = gym.wrappers.ClipReward(NormalizeReward(gym.make("CartPole-v1")), 0, 0.5)
+        return env if holder == "single" else gym.vector.SyncVectorEnv([lambda: env])
+
+    with warnings.catch_warnings(action="ignore"):
+        ppo_lab.PPO("MlpPolicy", make(), **TINY).learn(64, run_dir="runs/a", eval_env=make(), eval_episodes=2)
+    result = config(here / "runs/a")["evaluation"]
+    assert result["return"] == result["length"] > 5
+    assert ppo_lab.load_runs("runs").episodes.empty
+
+
 def test_a_users_wrapper_keeps_what_it_has_learnt_and_is_not_exported_without_it(here, capsys):
     assert lab(f"train {FLAGS} --wrappers {__name__}:Centred") == 0
     model = ppo_lab.PPO.load(f"{RUN}/model", env := Centred(pendulum()))

@@ -286,6 +286,19 @@ def test_a_client_goes_on_after_an_interrupt_in_the_middle_of_a_message(name, fr
         assert np.array_equal(env.reset(), ppo_lab.make_env("CartPole-v1", 2, seed=5).reset())
 
 
+def test_there_is_no_score_on_other_servers_or_under_a_wrapper_that_learns_there(here, capsys, auto_is_eager):
+    line = "train --env CartPole-v1 --n-steps 32 --n-epochs 1 --total-timesteps 64 --name"
+    learning = {"wrappers": ["gymnasium.wrappers:NormalizeObservation"]}
+    with serving() as plain, serving(env_kwargs={"max_episode_steps": 9}) as short, serving(**learning) as other:
+        assert lab(f"{line} a --remote {plain}") == lab(f"{line} b --remote {other}") == 0
+        assert lab(f"eval runs/CartPole-v1/a/seed-0 --remote {short}") == 2
+        assert "The run's servers had env_kwargs=None" in capsys.readouterr().err
+        assert "stays on the server" in config(here / "runs/CartPole-v1/b/seed-0")["evaluation"]["skipped"]
+        for command in ("eval", "export --out p.pt2", "resume --total-timesteps 128"):
+            assert lab(f"{command} runs/CartPole-v1/b/seed-0") == 2
+            assert "stays on the server" in capsys.readouterr().err
+
+
 def test_a_run_is_resumed_and_evaluated_on_a_server_that_has_moved(here, capsys):
     run = here / "runs/CartPole-v1/a/seed-0"
     with serving() as first, serving() as second:
