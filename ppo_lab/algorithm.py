@@ -29,6 +29,7 @@ from ppo_lab.parts import Parts
 from ppo_lab.policy.action_parts import is_hybrid
 from ppo_lab.policy.building import MASKABLE, POLICIES, is_maskable, with_defaults
 from ppo_lab.policy.sequences import from_rnn_states, to_rnn_states
+from ppo_lab.runs.carrying import Carried
 from ppo_lab.runs.config import Folder
 from ppo_lab.runs.folder import RunFolder
 from ppo_lab.runs.model_file import PathOrFile, read_extras
@@ -280,7 +281,7 @@ class PPO(Sb3PPO):
         extras = read_extras(path, custom_objects)
         keywords, variant, saver = prepare_loading(extras, device, custom_objects, kwargs)
         keywords["_lab_parts"] = Parts(PPO, variant, device, saver)  # SB3 sets the keywords as attributes
-        saver.carried.read(path, extras)
+        saver.carried = Carried.of_file(path, extras)
         env = env if env is None else saver.carried.given_to(cls._wrap_env(env))
         with under_old_names(), seeding.loading():
             model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **keywords)

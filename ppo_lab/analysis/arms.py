@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -132,28 +132,27 @@ def _arm_hashes(runs: Sequence[Run]) -> tuple[dict[Path, str], list[str]]:
     It is computed from the run's record, since another release may have written the stored hash.
     """
     bases, details = ({run.folder: getattr(run.record, part) for run in runs} for part in ("basis", "details"))
-    seeds_from: dict[tuple[str, str], set[Any]] = defaultdict(set)
-    for run in runs:
-        if weights := run.record.start(is_shared=True):
-            seed = run.config["settings"]["seed"]
-            seeds_from[bases[run.folder], weights].add(run.folder if seed is None else seed)
-    starts = {
-        run.folder: run.record.start(len(seeds_from[bases[run.folder], run.record.start(True) or ""]) > 1)
-        for run in runs
-    }
-    versions: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
-    notes = []
+    starts, notes = _starts(runs, bases), []
+    experiments: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
+    # A run of an older release has fewer details. It joins the only experiment from scratch that it can be.
     for folder in sorted((each for each in bases if starts[each] is None), key=lambda each: -len(details[each])):
-        known, own = versions[bases[folder]], details[folder]
-        if (
-            len(fitting := [each for each in known.values() if len(each) > len(own) and own.items() <= each.items()])
-            == 1
-        ):
-            if any(each for name, each in fitting[0].items() if name not in own):
+        known, own = experiments[bases[folder]], details[folder]
+        fitting = [each for each in known.values() if len(each) > len(own) and own.items() <= each.items()]
+        if len(fitting) == 1:
+            [details[folder]] = fitting
+            if any(each for name, each in details[folder].items() if name not in own):
                 notes.append(f"Assumed the same: {folder} is from a release that kept no copy of some of its code.")
-            details[folder] = fitting[0]  # an older run joins the only experiment that it can be
         known[hash_of(details[folder])] = details[folder]
     return {folder: arm_hash(bases[folder], details[folder], starts[folder]) for folder in bases}, notes
+
+
+def _starts(runs: Sequence[Run], bases: Mapping[Path, str]) -> dict[Path, str | None]:
+    """Each run's `Record.start`, which depends on whether runs with other seeds began from the same weights."""
+    keys = {run.folder: (bases[run.folder], run.record.start(is_shared=True)) for run in runs}
+    seeds: dict[Any, set[Any]] = defaultdict(set)
+    for run in runs:
+        seeds[keys[run.folder]].add(run.folder if (seed := run.config["settings"]["seed"]) is None else seed)
+    return {run.folder: run.record.start(is_shared=len(seeds[keys[run.folder]]) > 1) for run in runs}
 
 
 def _note_on_versions(arm: Arm) -> str | None:

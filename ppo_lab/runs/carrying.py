@@ -3,9 +3,9 @@
 import pickle
 import warnings
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
@@ -18,27 +18,28 @@ from ppo_lab.runs.config import read_config
 from ppo_lab.runs.model_file import ModelExtras, PathOrFile, decoded, encoded, read_checkpoint_member, shows_normalizing
 
 
+@dataclass
 class Carried:
     """The state that a model was loaded with, or that its environment had when it was last asked."""
 
-    def __init__(self) -> None:
-        self.learned = Learned()
-        self.scaling: list[list[float]] | None = None
-        """From `scaling_of`: empty if it learnt from raw observations, and None if its file does not say."""
-        self.lacks_normalizer = False
-        """Whether it learnt from normalised observations, and its file is one without the statistics."""
+    learned: Learned = field(default_factory=Learned)
+    scaling: list[list[float]] | None = None
+    """From `scaling_of`: empty if it learnt from raw observations, and None if its file does not say."""
+    lacks_normalizer: bool = False
+    """Whether it learnt from normalised observations, and its file is one without the statistics."""
 
-    def read(self, path: PathOrFile, extras: ModelExtras) -> None:
+    @classmethod
+    def of_file(cls, path: PathOrFile, extras: ModelExtras) -> Self:
         """An older file's normaliser is in its run's folder, or in the checkpoint that it is part of."""
-        self.learned, self.scaling = Learned(**decoded(extras.state.get("learned", {}))), extras.settings.get("scaling")
-        checkpoint = read_checkpoint_member(path) or {}
+        learned, checkpoint = Learned(**decoded(extras.state.get("learned", {}))), read_checkpoint_member(path) or {}
         if checkpoint.get("normalizer") is not None:  # after an error, these are from before the last rollout
             saved = {"settings": checkpoint["normalizer_settings"], "statistics": checkpoint["normalizer"]}
-            self.learned = replace(self.learned, normalizer=(self.learned.normalizer or {}) | saved)
+            learned = replace(learned, normalizer=(learned.normalizer or {}) | saved)
         elif "learned" not in extras.state and (file := _normalizer_beside(path)) is not None:
-            self.learned = Learned(as_data(pickle.loads(file.read_bytes())))
-        is_normalized = shows_normalizing(path) if self.scaling is None else bool(self.scaling)
-        self.lacks_normalizer = is_normalized and self.learned.normalizer is None
+            learned = Learned(as_data(pickle.loads(file.read_bytes())))
+        scaling = extras.settings.get("scaling")
+        is_normalized = shows_normalizing(path) if scaling is None else bool(scaling)
+        return cls(learned, scaling, is_normalized and learned.normalizer is None)
 
     def follow(self, env: VecEnv) -> None:
         self.learned, self.scaling = Learned.of(env, self.learned), scaling_of(unwrap_vec_normalize(env))

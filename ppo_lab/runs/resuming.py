@@ -77,11 +77,10 @@ def reopen(
                 model = kind.load(path, env, device or _device_for(config["settings"].get("device")), variant=variant)
             _require_same_layout(config["settings"], to_json(describe_env(model.env)))
             recorder = record_into(model, folder)
-            (carried := Carried()).read(path, read_extras(path))
-            carried.learned.restored_in(model.env, is_same=True)
             if (env_seed := config["settings"].get("env_seed")) is not None:  # for a run that is still at step 0
                 seed_environments(model, env_seed)
             recorder.restore(model, state)
+            Carried.of_file(path, read_extras(path)).learned.restored_in(model.env, is_same=True)
             if total is not None and total != config["settings"]["total_timesteps"]:
                 recorder.changes.note_new_total(model)
                 config["settings"]["total_timesteps"] = total

@@ -59,7 +59,8 @@ class Start:
 
     def _unrecorded_arm(self, model: WholeModel, variant: CombinedVariant) -> str:
         now, file = describe_experiment(model, variant, None), self._file or {}
-        first = file and ((file["seed"] == model.seed and file["experiment"]) or self._parts)
+        is_own = file.get("experiment") and file["seed"] == model.seed
+        first = file["experiment"] if is_own else file and self._parts
         rest = now.objects, now.env_stack, sources_of(variant.sources, now.modules), self._callbacks, self._edits, first
         return digest(now.settings, [hash_of(rest)])
 

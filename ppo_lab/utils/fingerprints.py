@@ -68,12 +68,12 @@ class Fingerprints:
         self.scripts: set[str] = set()
         """The user's files that define something that cannot be imported."""
         self._own, self._open = set(map(id, own)), list[int]()
-        self._run_dir = run_dir
+        self._run_dir = None if run_dir is None else re.compile(rf"(?:.*/)?{re.escape(run_dir)}([/.].*)?")
 
     def of(self, value: Any, mentioned: Collection[str] = ()) -> Any:
         """Of an object or a dict with keys that the code has `mentioned`, only those count."""
-        if isinstance(value, (str, os.PathLike)) and self._run_dir and self._run_dir in str(value):
-            return "(run)" + str(value).partition(self._run_dir)[2]
+        if isinstance(value, (str, os.PathLike)) and self._run_dir and (found := self._run_dir.fullmatch(str(value))):
+            return f"(run){found[1] or ''}"
         if isinstance(value, (Enum, os.PathLike, complex, bytes, range, np.dtype)):
             return str(value)
         if isinstance(value, np.generic) or (isinstance(value, float) and not math.isfinite(value)):
@@ -84,10 +84,10 @@ class Fingerprints:
             return type(value).__name__
         self._open.append(id(value))
         try:
-            found = self._of_compound(value, mentioned)
+            whole = self._of_compound(value, mentioned)
         finally:
             self._open.pop()
-        return found if len(json.dumps(found)) <= _MAX_SHOWN else _marked(type(value).__name__, found)
+        return whole if len(json.dumps(whole)) <= _MAX_SHOWN else _marked(type(value).__name__, whole)
 
     def settings_of(
         self, value: object, given: Mapping[str, Any] | None = None, changing: Collection[str] = ()
