@@ -13,7 +13,6 @@ from tests.helpers import ROOT
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 assert ROOT / "docs" / "architecture.md" in PAGES
 RECORDS_A_RUN = r"^(ppo-lab (train|sweep|tune)|python variants/)(?!.*--(remote|dry-run|help))|run_dir="
-ON_ENGINES = ("capture", "cpu-graph", "cuda-graphs", "sb3", "variants")
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)]
 
 
@@ -33,9 +32,7 @@ def in_this_process(jobs):
     return (JobStatus(job, None, run_job(job, 1, lambda steps: None)) for job in firsts)
 
 
-def test_the_examples_run(page, here, monkeypatch, request):
-    if page.stem not in ON_ENGINES:
-        request.getfixturevalue("auto_is_eager")
+def test_the_examples_run(page, here, monkeypatch):
     learn, recorded = ppo_lab.PPO.learn, set()
 
     def learn_briefly(model, total, *rest, **named):

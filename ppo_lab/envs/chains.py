@@ -8,8 +8,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from ppo_lab.envs.factory import chain_of
+from ppo_lab.envs.in_worker import visit_chain
 from ppo_lab.envs.multiprocess.vec_env import WorkersVecEnv
-from ppo_lab.envs.subproc import worker_variable
 from ppo_lab.envs.vector import GymnasiumVecEnv
 from ppo_lab.envs.wrappers import layers
 
@@ -39,7 +39,7 @@ def on_each_chain(env: VecEnv, visit: Callable[..., Result], arguments: Sequence
         return [visit(chain_of(each), *own) for each, own in zip(inner.envs, given, strict=False)]
     if isinstance(inner, WorkersVecEnv):
         return inner.visit(visit, given)
-    visitors = [partial(_in_worker, visit, *own) for own in given]
+    visitors = [partial(visit_chain, visit, *own) for own in given]
     if type(inner) is AsyncVectorEnv:
         inner.set_attr(_VISITOR, visitors)
         return list(inner.call(_VISITOR))
@@ -50,7 +50,3 @@ def on_each_chain(env: VecEnv, visit: Callable[..., Result], arguments: Sequence
     for index, visitor in enumerate(visitors):
         inner.set_attr(_VISITOR, visitor, index)
     return inner.env_method(_VISITOR)
-
-
-def _in_worker(visit: Callable[..., Result], *arguments: Any) -> Result:
-    return visit(chain_of(worker_variable("env")), *arguments)

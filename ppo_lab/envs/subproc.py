@@ -1,6 +1,5 @@
 """Partial steps on SB3's SubprocVecEnv."""
 
-import inspect
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,6 +9,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from stable_baselines3.common.vec_env.subproc_vec_env import _stack_obs
 
+from ppo_lab.envs.in_worker import worker_variable
 from ppo_lab.errors import UsageError
 
 # Each environment's observation after the last partial step, and the `reset_infos` list of that time. An ordinary step
@@ -38,11 +38,3 @@ def step_subproc(env: SubprocVecEnv, actions: Any, mask: np.ndarray) -> VecEnvSt
     _last_observations[env] = reset_infos, observations
     stacked = _stack_obs([observations[index] for index in range(env.num_envs)], env.observation_space)
     return stacked, np.array(rewards), dones, infos
-
-
-def worker_variable(name: str) -> Any:
-    """Runs inside a worker of SB3's or Gymnasium's, which keeps its `env` and last `observation` in local variables."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name not in ("_worker", "_async_worker"):
-        frame = frame.f_back
-    return None if frame is None else frame.f_locals.get(name)

@@ -254,6 +254,13 @@ def test_predict_needs_masks_except_in_contribs_class():
     assert ppo_lab.MaskablePPO("MlpPolicy", Masked()).predict(observation)[0] in range(5)
 
 
+class StrictTaxi(gymnasium.Wrapper):
+    def step(self, action):
+        taxi = self.unwrapped
+        assert taxi.action_mask(taxi.s)[action], "a forbidden action was taken"
+        return super().step(action)
+
+
 @pytest.mark.slow
 def test_every_command_keeps_to_taxis_masks(here):
     task = "--env Taxi-v4 --wrappers tests.envs.test_masks:StrictTaxi --n-envs 2 --n-steps 128 --name taxi"

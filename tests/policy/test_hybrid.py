@@ -47,6 +47,7 @@ def test_the_environment_and_predict_get_the_spaces_own_structure(space):
     has_choices = any(word in repr(space) for word in ("Discrete", "Binary"))
     env = (Masked if has_choices else Noise)(VECTOR, space)
     model = hybrid(env, action_masks=has_choices, n_epochs=1).learn(16)
+    model.action_masks = False
     predicted = [model.predict(np.zeros(3))[0], *model.predict(np.zeros((2, 3)), deterministic=True)[0]]
     assert model.action_space == space
     assert all(action in space for action in (*env.received, *predicted))

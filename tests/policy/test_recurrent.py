@@ -133,6 +133,7 @@ def test_every_evaluation_carries_the_state(tmp_path):
 
     assert played(by_hand) != played(partial(by_hand, carries=False))
     assert played(lambda env: evaluate_with_masks(model, env, 20)) == played(by_hand)
+    model.action_masks = False
     assert played(lambda env: evaluate_policy(model, env, 20)) == played(partial(by_hand, masks=False))
 
 

@@ -189,7 +189,7 @@ def test_a_layer_of_another_kind_after_an_update_is_refused():
         build(variant=Swap).learn(1)
 
 
-def test_a_variants_own_optimizer_is_saved_and_a_changed_option_is_reported(tmp_path):
+def test_a_variants_own_optimizer_and_a_changed_option_are_saved(tmp_path):
     class Own(Variant):
         rate: float = 0.1
 
@@ -205,9 +205,9 @@ def test_a_variants_own_optimizer_is_saved_and_a_changed_option_is_reported(tmp_
             self.rate /= 2
 
     model = build(variant=Own).learn(64)
-    with pytest.warns(UserWarning, match="has changed its option rate"):
-        model.save(tmp_path / "model")
+    model.save(tmp_path / "model")
     loaded = ppo_lab.PPO.load(tmp_path / "model", variant=Own, device="cpu")
+    assert part_of(loaded).rate == 0.025
     torch.testing.assert_close(*(part_of(each).optimizer.state_dict()["state"] for each in (model, loaded)))
 
 

@@ -43,7 +43,8 @@ class ServerConnection:
         if self._reply_pending:  # an interrupt, or another server's error, came between a request and its reply
             self._discard_replies()
         self._reply_pending, self._deadline = True, time.monotonic() + self._timeout
-        with self.failing_as("takes no more requests"):
+        # A refusal of the handshake may come before the first request has left.
+        with self.failing_as("takes no more requests" if self._answered else self._why_silent(has_event=True)):
             send_frames(self._socket, [wire.VERSION, wire.encode(request)])
 
     def receive(self) -> tuple[dict[str, Any], list[Any]]:
