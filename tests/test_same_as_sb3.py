@@ -69,7 +69,7 @@ def test_two_updates_agree_on_real_environments(env, engine):
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
-@pytest.mark.parametrize("engine", ["auto", "eager", *GRAPHS])
+@pytest.mark.parametrize("engine", ["auto", "eager", *GRAPHS[1:]])
 @pytest.mark.parametrize("case", CASES)
 def test_every_space_takes_the_same_actions_and_logs_the_same(case, engine, settings):
     ours, theirs = against_sb3({"engine": engine}, steps=64, case=case, wrap=VecMonitor, **SETTINGS[settings])

@@ -67,7 +67,7 @@ HalfCheetah-v5: &halfcheetah
   normalize: true
 HalfCheetah-v4: *halfcheetah
 
-# SB3's defaults learn Hopper better than RL Zoo's values do.
+# SB3's defaults learn Hopper and Walker2d better than RL Zoo's values do.
 Hopper-v5: &hopper
   n_timesteps: 1e6
   normalize: true
@@ -75,14 +75,6 @@ Hopper-v4: *hopper
 
 Walker2d-v5: &walker2d
   n_timesteps: 1e6
-  n_steps: 512
-  batch_size: 32
-  n_epochs: 20
-  learning_rate: 5.05041e-5
-  clip_range: 0.1
-  ent_coef: 5.85045e-4
-  vf_coef: 0.871923
-  max_grad_norm: 1
   normalize: true
 Walker2d-v4: *walker2d
 
