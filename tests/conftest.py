@@ -32,7 +32,7 @@ def pytest_addoption(parser):
 def pytest_collection_finish():
     gc.collect()
     gc.freeze()  # or every full collection would visit all of torch, JAX and Ray
-    gc.set_threshold(50_000)  # tracing makes so many objects that collecting took a tenth of the time
+    gc.set_threshold(20_000, 5, 5)  # tracing makes so many objects that collecting took a tenth of the time
 
 
 def pytest_runtest_setup(item):
