@@ -6,6 +6,7 @@ field. A collector must still write it, or it stays zero.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,23 +116,27 @@ class FlatRollout:
         size = min(batch_size, self.capacity if self.ragged else count)
         return size, -(-count // size) * size if self.ragged else count
 
-    def shuffled(self, total: int) -> Any:
-        """`total` sample indices for one epoch. On the host, the permutation is the one that SB3 would draw.
+    def shuffled(self, total: int, epochs: int = 1) -> Any:
+        """`total` sample indices for each epoch, in one row. On the host, the permutations are those that SB3 draws.
 
-        For a recurrent policy the samples keep their order, and the epoch starts at a random one, as in sb3-contrib.
+        For a recurrent policy the samples keep their order, and an epoch starts at a random one, as in sb3-contrib.
         """
         indices, count = self.indices, self.indices.shape[0]
         if not isinstance(indices, Tensor):
-            if self.shape is None:
-                return cycled(indices[np.random.permutation(count)], total)
-            return cycled(np.roll(indices, -np.random.randint(count)), total)
-        if self.shape is None:
-            order = torch.randperm(count, device=indices.device)
-        else:
-            order = (
-                torch.arange(count, device=indices.device) + torch.randint(count, (), device=indices.device)
-            ) % count
-        return cycled(indices.index_select(0, order), total)
+            draw = np.random.permutation if self.shape is None else _from_random_start
+            return indices[np.concatenate([cycled(draw(count), total) for _ in range(epochs)])]
+        shuffle = partial(torch.randperm if self.shape is None else _from_random_start_on, device=indices.device)
+        orders = list(map(shuffle, [count] * epochs))
+        orders = orders if total == count else [cycled(order, total) for order in orders]
+        return indices.index_select(0, torch.cat(orders) if epochs > 1 else orders[0])
+
+
+def _from_random_start(count: int) -> np.ndarray:
+    return np.roll(np.arange(count), -np.random.randint(count))
+
+
+def _from_random_start_on(count: int, device: torch.device) -> Tensor:
+    return (torch.arange(count, device=device) + torch.randint(count, (), device=device)) % count
 
 
 def cycled(indices: Any, total: int) -> Any:

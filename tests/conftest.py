@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,9 +20,12 @@ settings.load_profile("quick")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # for subprocesses: the tests run side by side
+_PATH = os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATH))
 torch.set_num_threads(1)
 # The GPU check must run without the extras.
 NEEDS = {"envs/remote": ("zmq", "msgspec", "pygame"), "cli/test_tune.py": ("optuna",), "export": ("onnxruntime",)}
+NEEDS |= {"envs/test_mujoco.py": ("mujoco",)}
 collect_ignore = [path for path, modules in NEEDS.items() if not all(map(find_spec, modules))]
 
 
@@ -44,6 +48,13 @@ def pytest_runtest_setup(item):
 def _full_precision_on_gpus(monkeypatch, pytestconfig):
     if not pytestconfig.getoption("--tf32"):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """More threads than cores make every later test several times slower."""
+    yield
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)

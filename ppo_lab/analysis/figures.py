@@ -21,6 +21,7 @@ FORMATS = ("png", "svg", "pdf")
 _WIDTH, _MOST_ARMS = 7.0, 20
 # Okabe and Ito's colours, which colour-blind readers can tell apart. Their yellow is too pale for a line.
 _COLOURS = ("#000000", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
+_BAND: Any = {"alpha": 0.12, "linewidth": 0}
 _STYLE: Any = {
     "font.size": 8,
     "axes.titlesize": 9,
@@ -76,7 +77,9 @@ def draw_curves(envs: Mapping[str, Sequence[Curve]], styles: Styles) -> Figure:
 
 
 @matplotlib.rc_context(_STYLE)
-def draw_aggregate(rows: Sequence[Row], profiles: Sequence[Estimate], styles: Styles, score: str) -> Figure:
+def draw_aggregate(
+    arms: Sequence[Sequence[Arm]], rows: Sequence[Row], profiles: Sequence[Estimate], styles: Styles, score: str
+) -> Figure:
     """The IQM, the probability of improvement and the performance profiles. The first row is the baseline's."""
     rows = rows[:_MOST_ARMS]
     figure = Figure(figsize=(_WIDTH, max(2.4, 0.9 + 0.2 * len(rows))), layout="constrained")
@@ -90,9 +93,11 @@ def draw_aggregate(rows: Sequence[Row], profiles: Sequence[Estimate], styles: St
             middle, *ends = map(row.get, keys)
             panel.plot(ends, [place] * 2, color=style["color"], linewidth=6, alpha=0.35, solid_capstyle="butt")
             panel.plot(middle, place, "o", color=style["color"], markersize=4, clip_on=False)
-        _draw_band(of_profiles, THRESHOLDS, profile, style)
+        of_profiles.step(THRESHOLDS, profile.middle, **style)
+        of_profiles.fill_between(THRESHOLDS, profile.low, profile.high, step="pre", color=style["color"], **_BAND)
+    names = [printable(row["label"]) + _losses(own) for row, own in zip(rows, arms, strict=False)]
     limits = len(rows) - 0.5, -0.5
-    of_iqm.set_yticks(range(len(rows)), [printable(row["label"]) for row in rows])
+    of_iqm.set_yticks(range(len(rows)), names)
     of_iqm.set(title=f"IQM ({'95%' if has_intervals else 'range'})", xlabel="normalised score", ylim=limits)
     of_chance.axvline(0.5, color="grey", linewidth=0.6, linestyle=":")
     of_chance.text(0.5, 0, "baseline", ha="center", va="center", backgroundcolor="white")
@@ -115,4 +120,4 @@ def _losses(arms: Sequence[Arm]) -> str:
 
 def _draw_band(panel: Axes, places: Any, estimate: Estimate, style: Mapping[str, Any]) -> None:
     panel.plot(places, estimate.middle, **style)
-    panel.fill_between(places, estimate.low, estimate.high, color=style["color"], alpha=0.12, linewidth=0)
+    panel.fill_between(places, estimate.low, estimate.high, color=style["color"], **_BAND)

@@ -97,7 +97,7 @@ class Report:
             texts["profiles.csv"] = as_csv([row for arms, each in pairs for row in tables.profile_rows(arms[0], each)])
             texts["aggregate.csv"] = as_csv(self._suite_rows)
             texts["aggregate.tex"] = _latex(self._across, f"Score: the {self._score}, normalised. p tests the mean.")
-            drawn["aggregate"] = figures.draw_aggregate(self._suite_rows, profiles, styles, self._score)
+            drawn["aggregate"] = figures.draw_aggregate(suite.arms, self._suite_rows, profiles, styles, self._score)
         out.mkdir(parents=True, exist_ok=True)
         if suite is None and (out / "profiles.csv").exists():  # they belong to the comparison that this one replaces
             for name in _OF_SUITE:

@@ -27,6 +27,8 @@ class Recording(NamedTuple):
     """Whether a replay runs some of torch's operators, which may raise for any reason."""
     checks_indices: bool = False
     """Whether it raises for an index out of range, where plain torch would raise too."""
+    program: Any = None
+    """The compiler's `Program`, if a `Series` can replay it."""
 
 
 @dataclass(frozen=True)

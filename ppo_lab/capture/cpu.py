@@ -31,7 +31,8 @@ class CompiledCpu(Backend):
             program, outputs = compile_trace(trace, capturable.samples, self._threads, current_place)
         except CannotCompile as reason:
             raise UnsupportedError(str(reason)) from reason
-        return Recording(program.replay, outputs, program.calls_torch, program.checks_indices)
+        repeatable = program if program.repeatable else None
+        return Recording(program.replay, outputs, program.calls_torch, program.checks_indices, repeatable)
 
     def running(self) -> AbstractContextManager[None]:
         return blas.SINGLE_THREADED

@@ -45,12 +45,14 @@ class Graph:
             except Exception as error:
                 # A CUDA error goes on with general advice on debugging.
                 raise UnsupportedError(f"the capture failed: {describe(error, first_line_only=True)}") from error
-        self._replay, self.outputs, calls_torch, checks_indices = self.recording
+        self._replay, self.outputs, calls_torch, checks_indices, program = self.recording
         self._guard_reads()
         # Only the user's code can recover from an error, so only then is it worth preparing to undo a replay.
         undoes = self.runs_users_code and (calls_torch or (checks_indices and self.reads.may_catch))
         self._overwritten = [target for target in self._tracer.targets if undoes and target.is_read]
         self._generators = [torch.default_generator, *capturable.generators] if undoes and self._tracer.draws else []
+        self.program: Any = None if undoes else program
+        """What a `Series` can run in place of many calls of `replay`, or None. Pass its errors to `blame`."""
         self._operator_reads = {op: self._guard_operator(op) for op in self._tracer.custom_operators}
         for op, reads in self._operator_reads.items():  # on a CPU, each replay runs the operator's own code
             if reads.outside_state and backend.for_gpu and capturable.must_be_comparable:
@@ -71,7 +73,7 @@ class Graph:
                 copy.undo()
             for generator, state in zip(self._generators, states, strict=True):
                 generator.set_state(state)
-            raise self._blame(error) from error
+            raise self.blame(error) from error
 
     def check(self) -> None:
         """Raise `Disagreement` unless a replay would now do what plain torch does.
@@ -90,8 +92,20 @@ class Graph:
             except Disagreement:
                 raise
             except Exception as error:  # if plain torch fails too, it is left to the real call to raise that
-                if isinstance(blamed := self._blame(error), Disagreement):
+                if isinstance(blamed := self.blame(error), Disagreement):
                     raise blamed from error
+
+    def blame(self, error: Exception) -> Exception:
+        """What to raise for an error in a replay.
+
+        Plain torch may run a handler that no trace has seen, so all that the code can change is put back.
+        """
+        with one_at_a_time:
+            reads = Guard.of_code(self._capturable.scope, self._backend.device)
+            try:
+                return self._comparison(trial_of(self._capturable, self._backend)).blame(error)
+            finally:
+                reads.restore()
 
     def stale_line(self) -> str | None:
         """The file and line at which the Python code no longer does what was captured, or None.
@@ -121,15 +135,6 @@ class Graph:
             Scope() if definition is None else Scope([definition._backend_fns, definition._backward_fn], ["__call__"])
         )
         return Guard.of_code(scope, self._backend.device)
-
-    def _blame(self, error: Exception) -> Exception:
-        """Plain torch may run a handler that no trace has seen, so all that the code can change is put back."""
-        with one_at_a_time:
-            reads = Guard.of_code(self._capturable.scope, self._backend.device)
-            try:
-                return self._comparison(trial_of(self._capturable, self._backend)).blame(error)
-            finally:
-                reads.restore()
 
     def _comparison(self, trial: AbstractContextManager[Any]) -> Comparison:
         return Comparison(self._capturable, self.recording, self._backend, self._tracer, trial)

@@ -21,7 +21,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ppo_lab.compiler.dispatch import place_of
 from ppo_lab.users_code import is_library_class, is_users_file
 
 CONTAINERS = (dict, OrderedDict, defaultdict, types.MappingProxyType, list, tuple, torch.Size, deque, set, frozenset)
@@ -175,7 +174,9 @@ class Search(ABC):
 
         The exception is a 0-dim tensor on the host when the device is a GPU. A kernel is given that as a number.
         """
-        for summary in (place_of, Tensor.stride, _TENSOR_FLAGS):
+        if tensor.is_cpu:  # its place, as `place_of` has it, without a call of Python
+            self.objects.add(Tensor.untyped_storage, tensor, self._path)
+        for summary in (Tensor.storage_offset if tensor.is_cpu else Tensor.data_ptr, Tensor.stride, _TENSOR_FLAGS):
             self._summarize(summary, tensor)
         if tensor.ndim == 0 and tensor.is_cpu and self._device.type != "cpu":
             self._summarize(Tensor.item, tensor)

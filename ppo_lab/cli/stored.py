@@ -92,7 +92,7 @@ def _require_fitting_env(record: Record, env: VecEnv, is_another: bool) -> None:
         record.require_same_env(to_json(described))
     elif record.config["environment"] is None:
         record.require_same_inputs(describe_stack(env, Fingerprints()))
-    elif not is_another and "request" not in record.config["command"]:
+    elif not is_another:
         record.require_same_physics(describe_stack(env, Fingerprints()))
 
 

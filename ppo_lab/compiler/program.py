@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, takewhile
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from ppo_lab.compiler.arena import Place
 from ppo_lab.compiler.dispatch import tensors_in
 from ppo_lab.compiler.jit import address_of
+from ppo_lab.compiler.noise import Draw
 from ppo_lab.compiler.pause import is_pause
 from ppo_lab.compiler.primitives import interpreter, scalar, table
 from ppo_lab.compiler.primitives.library import kernel_address
@@ -47,7 +48,7 @@ class Program:
     ) -> None:
         self.parts = parts
         self._places = places
-        self._threads = threads
+        self.threads = threads
         self._arena = torch.zeros(arena_bytes, dtype=torch.uint8).untyped_storage()
         steps = [step for part in parts for step in steps_of(part)]
         self.calls_torch = any(isinstance(step, TorchCall) and step.op not in _QUICKER_CALLS for step in steps)
@@ -79,7 +80,13 @@ class Program:
         instructions, operands, segment_table = (array.ctypes.data for array in self._tables)
         addresses = instructions, operands, self._bases.ctypes.data, segment_table, threads.tasks.ctypes.data
         self._header = np.array([*addresses, address_of(interpreter.run_shard)], np.int64)
-        self._header_address = self._header.ctypes.data
+        self.header = self._header.ctypes.data
+        self.segments, self.shards = len(segments), max((row[table.SHARDS] for row in segments), default=1)
+        self.draws = [self._draw(part) for part in takewhile(_only_draws, parts)]
+        """The random numbers with which it starts."""
+        self.repeatable = all(isinstance(part, Segment) for part in parts[len(self.draws) :])
+        """Whether it leaves nothing else to torch, so that a `Series` can run it."""
+        self._alone = (self,)
 
     def replay(self, at_pause: Callable[[], None] = lambda: None) -> None:
         """This runs at every step of a rollout, so it calls no Python function that it can do without."""
@@ -89,19 +96,16 @@ class Program:
                 continue
             start, stop, shards = action
             if shards > 1:
-                self._threads.wake(shards)
-            # Sharing a tensor frees its old memory, and a `multiprocessing.Queue` does that from its own thread. No
-            # such move can begin while we hold torch's lock, and the map lists those that have begun.
-            while True:
-                with _share_memory_lock:
-                    if not _share_memory_map:
-                        if list(map(_data_ptr, self._movable)) != self._addresses:
-                            self._follow_moves()
-                        status = interpreter.run_segments(self._header_address, start, stop)
-                        break
-                time.sleep(1e-5)
-            if status:
-                raise _index_error(self._sources[status - 1])
+                self.threads.wake(shards)
+            if status := run_in_place(self._alone, interpreter.run_segments, self.header, start, stop):
+                raise self.error_for(status)
+
+    def error_for(self, status: int) -> Exception:
+        """What torch would raise where the interpreter has returned this status."""
+        failed = self._sources[status - 1]
+        assert failed.error is not None
+        size = failed.parameters[scalar.LIMIT - table.PARAMETERS]
+        return failed.error(f"An index is out of range for a dimension of size {size}, at {failed.place}.")
 
     def _follow_moves(self) -> None:
         if any(storage.nbytes() < buffer.nbytes for storage, buffer in zip(self._movable, self._outside, strict=False)):
@@ -167,6 +171,10 @@ class Program:
 
         return run_and_copy if results else run
 
+    def _draw(self, call: Any) -> Draw:
+        generator = call.kwargs.get("generator") or torch.default_generator
+        return Draw(_QUICKER_CALLS[call.op], self._tensor(call.args[0]), call.args[1:], generator)
+
     def _tensor(self, spec: TensorSpec) -> Tensor:
         storage, offset = spec.buffer.storage, spec.offset
         if storage is None:
@@ -175,10 +183,29 @@ class Program:
         return tensor.conj() if spec.is_conjugate else tensor
 
 
-def _index_error(failed: Instruction) -> Exception:
-    assert failed.error is not None
-    size = failed.parameters[scalar.LIMIT - table.PARAMETERS]
-    return failed.error(f"An index is out of range for a dimension of size {size}, at {failed.place}.")
+def run_in_place(programs: Sequence[Program], kernel: Callable[..., int], table: int, start: int, stop: int) -> int:
+    """Call a kernel that runs these programs, while their tensors cannot move.
+
+    Sharing a tensor frees its old memory, and a `multiprocessing.Queue` does that from its own thread. No such move can
+    begin while we hold torch's lock, and the map lists those that have begun.
+    """
+    while True:
+        with _share_memory_lock:
+            if not _share_memory_map:
+                for program in programs:
+                    if list(map(_data_ptr, program._movable)) != program._addresses:
+                        program._follow_moves()
+                return kernel(table, start, stop)
+        time.sleep(1e-5)
+
+
+def _only_draws(part: Segment | TorchCall) -> bool:
+    """Whether it fills the whole of an intermediate result with random numbers, from plain arguments."""
+    if not isinstance(part, TorchCall) or part.op not in _QUICKER_CALLS or part.kwargs.keys() - {"generator"}:
+        return False
+    target = part.args[0]
+    is_contiguous = torch.empty_strided(target.shape, target.strides, device="meta").is_contiguous()
+    return target.buffer.storage is None and is_contiguous and target.dtype in (torch.float32, torch.float64)
 
 
 def _refuse_overlaps(buffers: Iterable[Buffer], written: set[Buffer]) -> None:

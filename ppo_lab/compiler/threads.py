@@ -8,9 +8,9 @@ split depends on the shapes alone, so the results are the same bytes for any num
 import ctypes
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -27,6 +27,8 @@ MAX_SHARDS = 4
 TASK_WIDTH = 16
 _STATE, _STATUS, _FUNCTION, _ARGUMENTS = range(4)
 _EMPTY, _READY, _TAKEN = range(3)
+# In the second cache line of row i: whether helper i is awake. And in that of row 0: whether they must stay so.
+_AWAKE, _HELD = 8, 9
 
 
 # An idle helper goes back to sleep after this many polls of the task table: about a millisecond.
@@ -111,18 +113,19 @@ def finish_tasks(tasks: np.ndarray, count: int) -> int:
 
 
 @kernel
-def _help(tasks: np.ndarray) -> None:
+def _help(tasks: np.ndarray, helper: int) -> None:
     """A helper thread's loop.
 
     It starts from the table's end, so that it tends to get the same task in the backward pass as in the forward pass,
     and finds the activations in its own cache.
     """
-    idle = 0
-    while idle < _IDLE_POLLS:
+    idle, held = 0, np.int64(tasks[0, _HELD:].ctypes.data)
+    while idle < _IDLE_POLLS or load(held):
         for index in range(len(tasks) - 1, -1, -1):
             idle = 0 if _try_task(tasks[index]) else idle
         idle += 1
         yield_core()
+    tasks[helper, _AWAKE] = 0
 
 
 def submit_on_other_core(fn: Callable[..., None], *args: Any) -> Future[None]:
@@ -146,11 +149,25 @@ class ThreadPool:
 
     def __init__(self) -> None:
         self.tasks = np.zeros((MAX_SHARDS, TASK_WIDTH), np.int64)
-        self._awake: set[Future[None]] = set()
+
+    @classmethod
+    def allowed(cls) -> int:
+        return cls.limit or torch.get_num_threads()
 
     def wake(self, tasks: int) -> None:
-        """Have helpers ready for so many tasks."""
-        for _ in range(min(self.limit or torch.get_num_threads(), tasks) - 1 - len(self._awake)):
-            with suppress(RuntimeError):  # no thread can be started, as when the interpreter is exiting
-                self._awake.add(helper := submit_on_other_core(_help, self.tasks))
-                helper.add_done_callback(self._awake.discard)
+        """Have helpers ready for so many tasks. They go back to sleep when they have been idle for a while."""
+        for helper in range(min(self.allowed(), tasks) - 1):
+            if not self.tasks[helper, _AWAKE]:
+                self.tasks[helper, _AWAKE] = 1
+                with suppress(RuntimeError):  # no thread can be started, as when the interpreter is exiting
+                    submit_on_other_core(_help, self.tasks, helper)
+
+    @contextmanager
+    def kept_awake(self, tasks: int) -> Iterator[None]:
+        """A context for a long call of a kernel, during which nobody could wake them again."""
+        try:
+            self.tasks[0, _HELD] = 1
+            self.wake(tasks)
+            yield
+        finally:
+            self.tasks[0, _HELD] = 0

@@ -79,7 +79,10 @@ class DeviceHyperparams:
     def set(self, inputs: PhaseInputs) -> Coefficients[Tensor]:
         given = vars(inputs.coefficients).values()
         numbers = [float(value or 0.0) for value in (*given, inputs.phase.max_grad_norm)]
-        self._vector.copy_(upload(torch.tensor(numbers, dtype=torch.float64), self._vector.device))
+        if self._vector.is_cpu:
+            self._vector.numpy()[:] = numbers
+        else:
+            self._vector.copy_(upload(torch.tensor(numbers, dtype=torch.float64), self._vector.device))
         pairs = zip(given, self._coefficients, strict=True)
         return Coefficients(*(None if value is None else tensor for value, tensor in pairs))  # type: ignore[arg-type]
 
@@ -136,6 +139,12 @@ class EagerUpdateStep:
                 stats[index] = value if share == 1 else stats.get(index, 0) + share * value
         self._variant.owned.keep_state_addresses()
         return torch.stack([stats.get(index, self._absent).float() for index in range(len(self.names))])
+
+    def epochs_at_once(self, size: int, may_stop: bool) -> float:
+        return 0
+
+    def take_steps(self, minibatches: Any, kl_limit: float | None) -> tuple[list[Any], bool]:
+        return [], False
 
     def critics_parameters(self) -> set[Tensor]:
         """The phase's parameters that the critic's hooks reach, and no other term does. It tries one minibatch."""

@@ -5,7 +5,7 @@ three stages, and each stage may go to another engine: "act", "values" (with the
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -90,6 +90,26 @@ class DeviceStep(Protocol):
         """The Python values that a captured step would freeze."""
 
 
+class ActingSeries(Protocol):
+    """Acts at each of several steps, with less Python than `Engine.act`, and keeps what it saw and did."""
+
+    rows: dict[str, Any]
+    """The "observations" and the fields that are `from_policy`, as (steps, n_envs, ...) arrays."""
+    inputs: Any
+    """The array into which the caller copies each step's observations."""
+    is_stale: Callable[[], bool] | None
+    """With layers of the user's: whether an environment has changed what they read. Ask it before each step."""
+
+    def run(self, start: int, stop: int) -> int | None:
+        """Act at step `start`; `stop` is the next. Not None if an observation or an output may not be finite."""
+
+    def require_numbers(self) -> None:
+        """Raise if the latest step's outputs are NaN."""
+
+    def blame(self, error: Exception) -> Exception:
+        """What to raise for an error of `run`."""
+
+
 class UpdateStep(Protocol):
     """An engine's gradient step for one phase. The minibatch loop calls `gradient` and then `apply`, over and over."""
 
@@ -103,6 +123,15 @@ class UpdateStep(Protocol):
 
     def gradient(self, indices: Any) -> Any:
         """Compute a minibatch's gradient. Returns its statistics as a vector, without waiting for the device."""
+
+    def epochs_at_once(self, size: int, may_stop: bool) -> float:
+        """For how many epochs `take_steps` may be given minibatches of this size. With `may_stop`, it gets a limit."""
+
+    def take_steps(self, minibatches: Any, kl_limit: float | None) -> tuple[list[Any], bool]:
+        """`gradient` and `apply` for the rows of these (steps, size) indices, in one call. It may leave some rows out.
+
+        Returns their statistics, and whether it has stopped before the last one's `apply`, at a KL above the limit.
+        """
 
     def grads(self) -> list[Tensor]:
         """That gradient. Data-parallel training averages it in place."""
@@ -162,6 +191,17 @@ class Engine(ABC):
     @abstractmethod
     def rollout_step(self, device_step: DeviceStep) -> None:
         """Act on `device_step.store_inputs()`, and pass the result to `device_step.advance`."""
+
+    def acting_series(self, like: Any, steps: int, draws_ahead: bool) -> ActingSeries | None:
+        """Offered just after `act` on observations `like` these, for up to `steps` more, or None.
+
+        No code of the user's but the environments' may run meanwhile. With `draws_ahead`, not even theirs.
+        """
+        return None
+
+    def rollout_steps(self, device_step: DeviceStep, steps: int) -> Iterator[int]:
+        """Just after `rollout_step`, take up to `steps` more, with nothing in between. Yields counts of those taken."""
+        return iter(())
 
     @abstractmethod
     def values(self, observations: Tree) -> Tensor:

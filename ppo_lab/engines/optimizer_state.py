@@ -1,5 +1,7 @@
 """What the fast engines need to know about torch's optimizers."""
 
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -44,6 +46,7 @@ def require_cleared_gradients(inputs: PhaseInputs) -> None:
     for optimizer in inputs.optimizers:
         if type(optimizer).zero_grad is not Optimizer.zero_grad or patched_method(optimizer, ["zero_grad"]):
             raise UnsupportedError(f"the optimizer {type(optimizer).__name__} has a zero_grad of its own")
-    covered = {p for optimizer in inputs.optimizers for group in optimizer.param_groups for p in group["params"]}
-    if any(parameter.requires_grad and parameter not in covered for parameter in inputs.phase.parameters):
+    covered = [group["params"] for optimizer in inputs.optimizers for group in optimizer.param_groups]
+    trained = filter(attrgetter("requires_grad"), inputs.phase.parameters)
+    if not set(map(id, chain(*covered))).issuperset(map(id, trained)):
         raise UnsupportedError("the optimizer leaves out parameters that require a gradient")

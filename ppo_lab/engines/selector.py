@@ -3,7 +3,7 @@
 import logging
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,15 @@ from torch import Tensor
 
 from ppo_lab.capture.budget import RecaptureBudget
 from ppo_lab.capture.guard import Guard
-from ppo_lab.engines.interface import ActOutput, DeviceStep, Engine, EngineContext, PhaseInputs, UpdateStep
+from ppo_lab.engines.interface import (
+    ActingSeries,
+    ActOutput,
+    DeviceStep,
+    Engine,
+    EngineContext,
+    PhaseInputs,
+    UpdateStep,
+)
 from ppo_lab.engines.table import ENGINES, STAGES, candidates
 from ppo_lab.errors import Disagreement, NeedsRealData, UnsupportedError, UsageError, describe
 from ppo_lab.maths import GaeInputs
@@ -40,6 +48,14 @@ class Request:
     max_steps: int
     rollout_bytes: int
     batch_size: int = field(compare=False)
+
+
+@contextmanager
+def _all_running(engines: Sequence[Engine]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for engine in engines:
+            stack.enter_context(engine.running())
+        yield
 
 
 class EngineSelector:
@@ -144,13 +160,10 @@ class EngineSelector:
         self.announce()
         self._has_run = True
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self) -> AbstractContextManager[Any]:
         """Enter `Engine.running` of every engine in use."""
-        with ExitStack() as stack:
-            for engine in dict.fromkeys(self._by_stage.values()):
-                stack.enter_context(engine.running())
-            yield
+        first, *others = dict.fromkeys(self._by_stage.values())
+        return _all_running([first, *others]) if others else first.running()
 
     def act(self, observations: Tree) -> ActOutput:
         try:  # this is `_call` written out, since it runs at every step
@@ -167,6 +180,15 @@ class EngineSelector:
 
     def rollout_step(self, device_step: DeviceStep) -> None:
         self._call("act", lambda engine: engine.rollout_step(device_step))
+
+    def acting_series(self, like: Any, steps: int, draws_ahead: bool) -> ActingSeries | None:
+        return self._by_stage["act"].acting_series(like, steps, draws_ahead)
+
+    def rollout_steps(self, device_step: DeviceStep, steps: int) -> Iterator[int]:
+        try:
+            yield from self._by_stage["act"].rollout_steps(device_step, steps)
+        except UnsupportedError as reason:
+            self.refuse("act", reason)
 
     def values(self, observations: Tree) -> Tensor:
         return self._call("values", lambda engine: engine.values(observations))

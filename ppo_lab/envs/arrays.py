@@ -10,8 +10,10 @@ from gymnasium import spaces
 Info = dict[str, Any]
 # Observations by key: a dict's keys, a tuple's positions, or None for a plain space.
 Arrays = Mapping[Any, np.ndarray]
+Outcome = tuple[Any, np.ndarray, np.ndarray, Any]
+"""What `VecEnv.step` returns."""
 
-_IMMUTABLE = (int, float, str, bool, type(None), np.number, np.bool_)
+IMMUTABLE = (int, float, str, bool, type(None), np.number, np.bool_)
 
 
 class Event(NamedTuple):
@@ -29,13 +31,17 @@ def advance(
     observations: Arrays,
     rewards: np.ndarray,
     dones: np.ndarray,
+    is_quiet: bool = False,
 ) -> list[Event]:
-    """Step the environments at `indices`, write to the (n_envs, ...) arrays, and reset those whose episode ends."""
+    """Step the environments at `indices`, write to the (n_envs, ...) arrays, and reset those whose episode ends.
+
+    If `is_quiet`, an info in mid-episode is dropped, unless it reports an episode.
+    """
     events, plain = [], observations.get(None)
     for index in indices:
         observation, rewards[index], terminated, truncated, info = envs[index].step(actions[index])
         dones[index] = done = terminated or truncated
-        if done or info:
+        if done or (info and (not is_quiet or "episode" in info)):
             info, reset_info = _detached(info), None
             info["TimeLimit.truncated"] = truncated and not terminated
             if done:
@@ -100,4 +106,4 @@ def _final(observation: Any, observations: Arrays) -> Any:
 
 def _detached(info: Info) -> Info:
     """A copy of an info, since an environment may reuse its dict and the arrays in it."""
-    return {key: value if isinstance(value, _IMMUTABLE) else deepcopy(value) for key, value in info.items()}
+    return {key: value if isinstance(value, IMMUTABLE) else deepcopy(value) for key, value in info.items()}

@@ -1,16 +1,18 @@
 """Calls a function on the chain of wrappers around each environment of a `VecEnv`, in whichever process that is."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from ppo_lab.envs.factory import chain_of
 from ppo_lab.envs.in_worker import visit_chain
+from ppo_lab.envs.mujoco.vec_env import MujocoVecEnv
 from ppo_lab.envs.multiprocess.vec_env import WorkersVecEnv
-from ppo_lab.envs.vector import GymnasiumVecEnv
+from ppo_lab.envs.vector import GymnasiumVecEnv, vector_wrappers
 from ppo_lab.envs.wrappers import layers
 
 Result = TypeVar("Result")
@@ -19,12 +21,8 @@ _VISITOR = "_ppo_lab_visitor"
 
 def shared_chain(env: VecEnv) -> list[Any]:
     """The wrappers that all environments have in common, outermost first: SB3's, and those of a `VectorEnv`."""
-    chain: list[Any] = list(layers(env))
     inner = env.unwrapped.vector_env if isinstance(env.unwrapped, GymnasiumVecEnv) else None
-    while isinstance(inner, VectorWrapper):
-        chain.append(inner)
-        inner = inner.env
-    return chain
+    return [*layers(env), *vector_wrappers(inner)]
 
 
 def on_each_chain(env: VecEnv, visit: Callable[..., Result], arguments: Sequence[Any] = ()) -> list[Result]:
@@ -36,7 +34,8 @@ def on_each_chain(env: VecEnv, visit: Callable[..., Result], arguments: Sequence
     inner = base.vector_env.unwrapped if isinstance(base, GymnasiumVecEnv) else base
     given = [[arguments[index % len(arguments)]] if arguments else [] for index in range(base.num_envs)]
     if isinstance(inner, (DummyVecEnv, SyncVectorEnv)):
-        return [visit(chain_of(each), *own) for each, own in zip(inner.envs, given, strict=False)]
+        with inner.own_use() if isinstance(inner, MujocoVecEnv) else nullcontext():
+            return [visit(chain_of(each), *own) for each, own in zip(inner.envs, given, strict=False)]
     if isinstance(inner, WorkersVecEnv):
         return inner.visit(visit, given)
     visitors = [partial(visit_chain, visit, *own) for own in given]

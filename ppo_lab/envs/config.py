@@ -171,9 +171,8 @@ def _own_keywords(spec: Any) -> dict[str, Any] | None:
 
 
 def _name(base: VecEnv, spec: Any) -> str:
-    inner = (
-        base.envs[0].unwrapped
-        if hasattr(base, "envs")
-        else getattr(base, "vector_env", None) or getattr(base, "env", base)
-    )
-    return getattr(spec, "id", None) or type(inner).__name__
+    if name := getattr(spec, "id", None):
+        return name
+    if hasattr(base, "envs"):
+        return type(base.envs[0].unwrapped).__name__
+    return type(getattr(base, "vector_env", None) or getattr(base, "env", base)).__name__

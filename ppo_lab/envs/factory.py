@@ -14,6 +14,7 @@ from ppo_lab.envs.registry import is_atari
 from ppo_lab.errors import UsageError
 
 Env = gymnasium.Env[Any, Any]
+_LUNAR_LANDER = "gymnasium.envs.box2d.lunar_lander:"
 
 
 class EpisodeStats(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -39,11 +40,15 @@ class EpisodeStats(gymnasium.Wrapper[Any, Any, Any, Any]):
         return self.reported(outcome) if self._reports and (outcome[2] or outcome[3]) else outcome
 
     def reported(self, outcome: Any) -> Any:
-        """Add the episode that has just ended to this step's info, and start counting the next."""
+        """Add the episode that has just ended to this step's info."""
+        return (*outcome[:4], {**outcome[4], "episode": self.end_episode()})
+
+    def end_episode(self) -> dict[str, Any]:
+        """Returns its report, and starts counting the next."""
         episode = {"r": round(self._return, 6), "l": self._length, "t": round(time.time() - self._start_time, 6)}
         self._episodes.extend((self._return, self._length, episode["t"]))
         self._return, self._length = 0.0, 0
-        return (*outcome[:4], {**outcome[4], "episode": episode})
+        return episode
 
     def get_episode_rewards(self) -> list[float]:
         return self._episodes[0::3].tolist()
@@ -80,6 +85,23 @@ class EpisodeEnds(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _lost_a_life(self) -> bool:
         return self.has_wrapper_attr("was_real_done") and not self.get_wrapper_attr("was_real_done")
+
+
+class RendersOnDemand(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Keeps LunarLander's `render_mode` off until it is first rendered.
+
+    With it on, each step adds particles of exhaust, which only rendering removes. Steps then take ten times as long.
+    """
+
+    render_mode = "rgb_array"
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        env.unwrapped.render_mode = None
+
+    def render(self) -> Any:
+        self.unwrapped.render_mode = self.render_mode
+        return self.env.render()
 
 
 @dataclass(frozen=True)
@@ -119,7 +141,8 @@ class EnvFactory:
             if self.atari is not None:
                 kwargs.setdefault("frameskip", 1)  # the wrapper skips frames itself
         if "render_mode" not in kwargs and spec.kwargs.get("render_mode") is None and _renders_to_arrays(spec):
-            kwargs["render_mode"] = "rgb_array"
+            env = gymnasium.make(spec, render_mode="rgb_array", **kwargs)
+            return RendersOnDemand(env) if str(spec.entry_point).startswith(_LUNAR_LANDER) else env
         return gymnasium.make(spec, **kwargs)
 
 

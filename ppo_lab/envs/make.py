@@ -8,9 +8,9 @@ import gymnasium
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from ppo_lab.envs.factory import Env, EnvFactory
+from ppo_lab.envs.mujoco.vec_env import make_sync
 from ppo_lab.envs.multiprocess.vec_env import WorkersVecEnv
 from ppo_lab.envs.registry import find_spec, portable
-from ppo_lab.envs.sync import SyncVecEnv
 from ppo_lab.envs.tensor.base import TensorEnv
 from ppo_lab.envs.tensor.classic import BUILT_IN
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
@@ -67,7 +67,9 @@ def make_env(
     else:
         factory = _factory(env_id, env_kwargs, wrappers, atari, seed)
         in_process: list[Any] = [partial(factory, index) for index in range(n_envs)]
-        env = WorkersVecEnv(factory, n_envs, n_workers) if backend == "workers" else SyncVecEnv(in_process)
+        env = (
+            WorkersVecEnv(factory, n_envs, n_workers) if backend == "workers" else make_sync(factory.source, in_process)
+        )
     # Evaluation and resuming read these arguments, to make another environment like this one.
     vars(env)["made_with"] = {"env": env_id} | made_with
     if seed is not None:

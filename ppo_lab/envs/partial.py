@@ -6,27 +6,25 @@ passes the outcome through the wrapper's own `step_wait`. Then it undoes what th
 
 from collections.abc import Callable
 from copy import deepcopy
-from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from stable_baselines3.common import vec_env as sb3
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
+from ppo_lab.envs.arrays import Outcome
+from ppo_lab.envs.mujoco.vec_env import MujocoVecEnv
 from ppo_lab.envs.multiprocess.vec_env import WorkersVecEnv
 from ppo_lab.envs.remote.client import RemoteVecEnv
 from ppo_lab.envs.subproc import step_subproc
 from ppo_lab.envs.sync import SyncVecEnv, step_in_process
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
-from ppo_lab.envs.vector import GymnasiumVecEnv
 from ppo_lab.envs.wrappers import frame_stacks
 from ppo_lab.errors import UsageError
-from ppo_lab.users_code import patched_method
 from ppo_lab.utils.trees import take, tree_map
 
-Outcome = tuple[Any, np.ndarray, np.ndarray, Any]
 Rule = Callable[[Any, Any, np.ndarray], Outcome]
 
 # For each normaliser, its raw observations after the last partial step, and the normalised ones that it returned then.
@@ -78,7 +76,7 @@ def _step(env: VecEnv, actions: Any, mask: np.ndarray) -> Outcome:
     return _rule_for(env)(env, actions, mask)
 
 
-def _through(wrapper: Any, outcome: Outcome) -> Outcome:
+def through(wrapper: Any, outcome: Outcome) -> Outcome:
     """Run a wrapper's `step_wait` as if the environments inside it had returned this outcome."""
     inner = wrapper.venv
     wrapper.venv = SimpleNamespace(step_wait=lambda: outcome)
@@ -94,7 +92,7 @@ def _masked(env: WorkersVecEnv | TensorVecEnv | RemoteVecEnv, actions: Any, mask
 
 
 def _stateless(env: VecEnvWrapper, actions: Any, mask: np.ndarray) -> Outcome:
-    return _through(env, _step(env.venv, actions, mask))
+    return through(env, _step(env.venv, actions, mask))
 
 
 def _check_nan(env: sb3.VecCheckNan, actions: Any, mask: np.ndarray) -> Outcome:
@@ -129,7 +127,7 @@ def _normalize(env: sb3.VecNormalize, actions: Any, mask: np.ndarray) -> Outcome
         active = (take(raw, mask), raw_rewards[mask], dones[mask], [infos[index] for index in np.flatnonzero(mask)])
         env.returns = returns[mask]
         try:
-            observations, rewards[mask], _, _ = _through(env, active)
+            observations, rewards[mask], _, _ = through(env, active)
             returns[mask] = env.returns
         finally:
             env.returns = returns
@@ -141,6 +139,7 @@ def _normalize(env: sb3.VecNormalize, actions: Any, mask: np.ndarray) -> Outcome
 
 RULES: dict[type, Rule] = {
     SyncVecEnv: step_in_process,
+    MujocoVecEnv: lambda env, actions, mask: env.step_some(actions, mask),
     WorkersVecEnv: _masked,
     TensorVecEnv: _masked,
     RemoteVecEnv: _masked,
@@ -152,32 +151,3 @@ RULES: dict[type, Rule] = {
     sb3.VecTransposeImage: _stateless,
     sb3.VecCheckNan: _check_nan,
 }
-
-
-_STEPPING_METHODS = ("step", "step_async", "step_wait", "_save_obs", "_obs_from_buf")
-
-
-class Stepping(NamedTuple):
-    """How to step one `VecEnv`."""
-
-    step: Callable[[np.ndarray, np.ndarray | None], tuple[Outcome, np.ndarray | None]]
-    """From actions and a mask of the active environments, to the outcome and a mask of those that took a step."""
-    skips_steps: bool
-    """Whether an environment's step after the end of an episode only resets it, as in some Gymnasium `VectorEnv`s."""
-
-
-def stepping_for(env: VecEnv, pauses: bool) -> Stepping:
-    """With `pauses`, this raises unless the environments can take partial steps."""
-    if pauses:
-        require_partial_steps(env)
-    base = env.unwrapped
-    if isinstance(base, GymnasiumVecEnv) and base.skips_steps:
-        return Stepping(lambda actions, _: (env.step(actions), base.stepped), skips_steps=True)
-    # The same outcome as DummyVecEnv's own step, without its deep copies.
-    lean = type(env) is DummyVecEnv and not patched_method(env, _STEPPING_METHODS)
-    step_all: Any = partial(step_in_process, env) if lean else env.step  # type: ignore[arg-type]
-
-    def step(actions: np.ndarray, active: np.ndarray | None) -> tuple[Outcome, np.ndarray | None]:
-        return step_all(actions) if active is None else partial_step(env, actions, active), active
-
-    return Stepping(step, skips_steps=False)

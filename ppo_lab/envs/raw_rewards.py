@@ -1,9 +1,10 @@
-"""Gets at the rewards that Gymnasium's `NormalizeReward` was given. It may run in a worker, so it imports no torch."""
+"""Gets at the rewards that Gymnasium's reward wrappers were given. It may run in a worker, so it imports no torch."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import gymnasium
+import numpy as np
 
 RAW_REWARD = "unscaled_reward"
 """The key of an info."""
@@ -25,6 +26,25 @@ class _VectorTap(gymnasium.vector.VectorWrapper):
     def step(self, actions: Any) -> Any:
         observations, rewards, terminated, truncated, info = self.env.step(actions)
         return observations, rewards, terminated, truncated, {RAW_REWARD: rewards.copy(), **info}
+
+
+class RawRewards(gymnasium.vector.VectorWrapper):
+    """In this context, it sits inside the innermost reward wrapper of a `VectorEnv`, and keeps the latest `rewards`."""
+
+    def __init__(self, changer: gymnasium.vector.VectorWrapper) -> None:
+        super().__init__(changer.env)
+        self._changer = changer
+
+    def __enter__(self) -> None:
+        self.env, self._changer.env = self._changer.env, self
+
+    def __exit__(self, *error: object) -> None:
+        self._changer.env = self.env
+
+    def step(self, actions: Any) -> Any:
+        outcome = self.env.step(actions)
+        self.rewards = np.array(outcome[1])
+        return outcome
 
 
 def tap_rewards(chain: Sequence[Any], is_on: bool) -> None:

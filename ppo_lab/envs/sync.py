@@ -1,6 +1,6 @@
 """The `sync` backend, which steps its environments in this process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -8,7 +8,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from ppo_lab.envs.arrays import advance, copy_out, infos_from
+from ppo_lab.envs.arrays import Outcome, advance, copy_out, infos_from
 from ppo_lab.envs.factory import is_monitored, is_sb3_monitor
 from ppo_lab.envs.masks import METHOD, BackendWithMasks
 
@@ -48,6 +48,20 @@ class SyncVecEnv(DummyVecEnv, BackendWithMasks):
 
     def _latest_observations(self) -> Mapping[Any, Any]:
         return self.buf_obs
+
+
+def quiet_steps(env: DummyVecEnv) -> Callable[[Any], Outcome]:
+    """`step_in_process` for a caller that reads infos only where episodes end. In other steps they are None."""
+    indices, none_done, plain = range(env.num_envs), np.zeros(env.num_envs, bool), env.buf_obs.get(None)  # type: ignore[call-overload]
+
+    def step(actions: Any) -> Outcome:
+        events = advance(env.envs, indices, actions, env.buf_obs, env.buf_rews, env.buf_dones, True)
+        observations = copy_out(env.buf_obs, env.observation_space) if plain is None else plain.copy()
+        if not events:
+            return observations, env.buf_rews, none_done, None
+        return observations, env.buf_rews, env.buf_dones.copy(), infos_from(events, env.reset_infos)
+
+    return step
 
 
 def step_in_process(env: DummyVecEnv, actions: Any, mask: np.ndarray | None = None) -> VecEnvStepReturn:

@@ -3,18 +3,26 @@
 import time
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorRewardWrapper, VectorWrapper
-from gymnasium.wrappers.vector import NormalizeReward
+from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from ppo_lab.envs.factory import is_sb3_monitor
+from ppo_lab.envs.raw_rewards import RawRewards
 from ppo_lab.policy.action_parts import assembled, by_part, is_hybrid
 from ppo_lab.utils.trees import leaves, take, tree_map
+
+# It clips inside the emulator's own code, and does not keep its arguments.
+_ATARI_ADVICE = (
+    "AtariVectorEnv reports no raw scores if it has reward_clipping on, as by default, or episodic_life. For whole "
+    "games' scores, turn both off, or use make_env(..., atari=True)."
+)
 
 
 class GymnasiumVecEnv(VecEnv):
@@ -36,8 +44,16 @@ class GymnasiumVecEnv(VecEnv):
         self.ended = ~self.stepped
         self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=np.int64)
         self._start_time = time.time()
-        if (cause := _why_rewards_are_not_raw(env)) is not None:
-            warnings.warn(f"The logged returns are not the raw ones if {cause}.", stacklevel=2)
+        wrappers = vector_wrappers(env)
+        changers = [each for each in wrappers if isinstance(each, (VectorRewardWrapper, NormalizeReward))]
+        self._raw = RawRewards(changers[-1]) if changers else None
+        outside = wrappers[: wrappers.index(changers[-1])] if changers else []
+        # A vector wrapper restarts all its counts at a masked reset, and outside a reward wrapper its sums are not raw.
+        self._drops_reports = (self._resets_singly and bool(wrappers)) or any(
+            isinstance(each, RecordEpisodeStatistics) for each in outside
+        )
+        if any(kind.__name__ == "AtariVectorEnv" for kind in type(env.unwrapped).__mro__):
+            warnings.warn(_ATARI_ADVICE, stacklevel=2)
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
 
     def reset(self) -> VecEnvObs:
@@ -54,13 +70,14 @@ class GymnasiumVecEnv(VecEnv):
         self._actions = assembled(space, by_part(space, actions)) if is_hybrid(space) else actions
 
     def step_wait(self) -> VecEnvStepReturn:
-        observations, rewards, terminated, truncated, info = self.vector_env.step(self._actions)
+        with self._raw or nullcontext():
+            observations, rewards, terminated, truncated, info = self.vector_env.step(self._actions)
         observations, rewards, terminated, truncated = map(_copy, (observations, rewards, terminated, truncated))
         infos = _split(info, self.num_envs)
         self.stepped = ~self.ended
         dones = np.logical_or(terminated, truncated) & self.stepped
         rewards = np.where(self.stepped, rewards, 0)
-        self._returns += rewards
+        self._returns += rewards if self._raw is None else np.where(self.stepped, self._raw.rewards, 0)
         self._lengths += self.stepped
         for index in np.flatnonzero(dones).tolist():
             if self._mode is AutoresetMode.SAME_STEP:
@@ -73,8 +90,8 @@ class GymnasiumVecEnv(VecEnv):
                 "l": int(self._lengths[index]),
                 "t": time.time() - self._start_time,
             }
-            if self._resets_singly and self.vector_env is not self.vector_env.unwrapped:
-                infos[index].pop("episode", None)  # a vector wrapper restarts all its counts at a masked reset
+            if self._drops_reports:
+                infos[index].pop("episode", None)
             infos[index] = {"episode": episode} | infos[index] | {"terminal_observation": _copy(final)}
         for each, cut in zip(infos, (dones & ~terminated.astype(bool)).tolist(), strict=True):
             each["TimeLimit.truncated"] = cut
@@ -137,18 +154,9 @@ class GymnasiumVecEnv(VecEnv):
                 self.reset_infos[index] = each
 
 
-def _why_rewards_are_not_raw(env: Any) -> str | None:
-    """Why this environment's rewards may be clipped or scaled, and with them the returns that we log. Usually None."""
-    if isinstance(env, (VectorRewardWrapper, NormalizeReward)):
-        return f"{type(env).__name__} changes the rewards; use VecNormalize, or make_env with its wrappers"
-    if isinstance(env, VectorWrapper):
-        return _why_rewards_are_not_raw(env.env)
-    if any(kind.__name__ == "AtariVectorEnv" for kind in type(env).__mro__):  # it does not keep its arguments
-        return (
-            "AtariVectorEnv has reward_clipping on, as by default, or episodic_life. For whole games' scores, turn "
-            "both off, or use make_env(..., atari=True)"
-        )
-    return None
+def vector_wrappers(env: Any) -> list[VectorWrapper]:
+    """The wrappers of a `VectorEnv`, outermost first."""
+    return [env, *vector_wrappers(env.env)] if isinstance(env, VectorWrapper) else []
 
 
 def _takes_reset_mask(env: VectorEnv[Any, Any, Any]) -> bool:

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Collection, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
 
-from ppo_lab.users_code import is_users_file
+from ppo_lab.users_code import is_own_file, is_users_file
 from ppo_lab.utils.assignments import changed_by_methods, methods_of
 from ppo_lab.utils.fingerprints import MARK, Fingerprints, hash_of, is_of_one_run
 
@@ -16,6 +17,7 @@ from ppo_lab.utils.fingerprints import MARK, Fingerprints, hash_of, is_of_one_ru
 WATCHING = {
     *("PassiveEnvChecker", "OrderEnforcing", "RecordEpisodeStatistics", "RecordVideo", "RenderCollection"),
     *("HumanRendering", "Monitor", "EpisodeStats", "EpisodeEnds", "VecMonitor", "VecCheckNan", "VecVideoRecorder"),
+    "RendersOnDemand",
 }
 # A run's settings describe these.
 _IN_SETTINGS = {"VecNormalize", "VecFrameStack", "VecTransposeImage"}
@@ -63,7 +65,10 @@ def describe_chain(chain: Sequence[Any], own: Sequence[object] = (), has_base: b
 
 
 def _edited_physics(base: Any, changing: Collection[str]) -> dict[str, str]:
-    """For one of Gymnasium's MuJoCo environments, a hash of each field of its model that is not as in its file."""
+    """For one of Gymnasium's MuJoCo environments, a hash of each field of its model that is not as in its file.
+
+    If that file is the user's, its text is hashed too.
+    """
     model: Any = getattr(base, "model", None)
     file = getattr(base, "fullpath", None)
     if type(model).__name__ != "MjModel" or not isinstance(file, str) or not os.path.isfile(file):
@@ -71,7 +76,9 @@ def _edited_physics(base: Any, changing: Collection[str]) -> dict[str, str]:
     now, stock = _fields_of(model), _stock_fields(model.__class__, file)
     skipped = {*changing, *changed_by_methods(base.__class__)}
     edited = [name for name in now if name.rpartition(".")[2] not in skipped and now[name] != stock.get(name)]
-    return {name: f"array{MARK}{hash_of(now[name].hex())}" for name in edited}
+    found = {name: f"array{MARK}{hash_of(now[name].hex())}" for name in edited}
+    text = Path(file).read_text(errors="replace").split() if is_own_file(file) else None
+    return found | ({} if text is None else {"xml_file": f"file{MARK}{hash_of(text)}"})
 
 
 @lru_cache(maxsize=8)

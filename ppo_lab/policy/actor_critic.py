@@ -185,6 +185,11 @@ class ActorCritic:
         return dict(self.policy.named_parameters()) | dict(self.policy.named_buffers())
 
     @cached_property
+    def parameters(self) -> tuple[Tensor, ...]:
+        """`policy.parameters()`, which takes hundreds of calls."""
+        return tuple(self.policy.parameters())
+
+    @cached_property
     def old_weights(self) -> WeightsCopy:
         """The weights that the update started with. The first read copies them, and `Updater.run` saves them again."""
         if (owner := self.heads.owners.get("action_distribution")) is None:

@@ -26,7 +26,7 @@ class EpisodeLog:
         self.size = self._file.tell() or self._file.write(HEADER.encode())
         self._start = time.perf_counter() - seconds
         self._normalizer = unwrap_vec_normalize(env)
-        self._adds_up_rewards = not reports_episodes(env)
+        self.adds_up_rewards = not reports_episodes(env)
         self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=np.int64)
 
     @property
@@ -49,13 +49,13 @@ class EpisodeLog:
         stepped: np.ndarray | None,
     ) -> None:
         """Take one step's (n_envs,) outcome. `stepped` is the mask of a partial step."""
-        if self._adds_up_rewards:
+        if self.adds_up_rewards:
             self._returns += rewards if self._normalizer is None else self._normalizer.old_reward
             self._lengths += 1 if stepped is None else stepped
         if not np.count_nonzero(dones):
             return
         for env in np.flatnonzero(dones).tolist():
-            if self._adds_up_rewards:
+            if self.adds_up_rewards:
                 episode = {"r": self._returns[env], "l": self._lengths[env]}
                 self._returns[env] = self._lengths[env] = 0
             elif (episode := infos[env].get("episode")) is None:  # type: ignore[assignment]

@@ -170,7 +170,8 @@ class RunRecorder:
         notes = {"class": to_json(type(model)), "directory": os.getcwd(), "command": command}
         notes |= {"started_from": self._started_from} | (self._command.get("provenance") or provenance())
         assert model.env is not None
-        names = [*names_of(shared_chain(model.env)), *next(iter(on_each_chain(model.env, names_of)), ())]
+        shared = names_of(shared_chain(model.env))  # without a VecMonitor, episodes are counted inside of these
+        names = [*shared * ("VecMonitor" in shared), *next(iter(on_each_chain(model.env, names_of)), ())]
         notes |= {"scaled_returns": True} if logs_scaled_returns(names) else {}
         self.folder.begin(self._experiment, self._variant.sources, notes)
 

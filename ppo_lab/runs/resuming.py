@@ -159,6 +159,8 @@ def _require_same_env(record: Record, env: VecEnv, edited: set[str], is_remade: 
     now, prints = to_json(describe_env(env)), Fingerprints()
     stack = None if is_remade and "request" in record.config["command"] else describe_stack(env, prints)
     record.require_same_env(now, stack)
+    if stack is None:
+        record.require_same_physics(describe_stack(env, Fingerprints()))
     if not is_remade and (names := edited & {each.name for each in running_modules(prints.modules)}):
         raise UsageError(f"This environment uses {', '.join(sorted(names))}, which has changed since the run began.")
     if "remote" in now:

@@ -69,4 +69,4 @@ def max_steps(n_steps: int, max_mult: float) -> int:
 
     It is computed in decimal, so that 100 and 1.1 give 110. Binary floats would give 111.
     """
-    return math.ceil(int(n_steps) * Decimal(str(max_mult)))
+    return int(n_steps) if max_mult == 1 else math.ceil(int(n_steps) * Decimal(str(max_mult)))

@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 
 from ppo_lab.engines.selector import EngineSelector
 from ppo_lab.envs.normalization import are_finite, read_statistics, write_statistics
-from ppo_lab.errors import Diverged
+from ppo_lab.errors import Diverged, TrainingError
 from ppo_lab.training.model import Model
 from ppo_lab.training.rollout.finite import FiniteCheck, is_nan_error, naming_bad_observation
 from ppo_lab.training.update.optimizers import PhaseOptimizers
-from ppo_lab.utils.snapshots import TrainingCopy
+from ppo_lab.utils.snapshots import Joined, TrainingCopy
 from ppo_lab.variant.combined import CombinedVariant
 
 
@@ -54,7 +54,9 @@ class DivergenceCheck:
         try:
             with naming_bad_observation("observation", lambda: model._last_obs, lambda: model.num_timesteps):
                 yield
-        except Exception:
+        except Exception as error:
+            if isinstance(error, TrainingError):  # the environments hold a bad number, so the next `learn` resets them
+                model._last_obs = None
             if normalizer is not None and before is not None:
                 normalizer.returns = np.nan_to_num(normalizer.returns, nan=0, posinf=0, neginf=0)
                 if not are_finite(read_statistics(normalizer)):
@@ -103,7 +105,7 @@ class Rollback:
         self.step: int | None = None
         """`num_timesteps` at the start of that update. None if there is no complete copy."""
         self.weight_norm = math.nan
-        self._copy = TrainingCopy()
+        self._copy, self._joined = TrainingCopy(), Joined()
 
     def save(self, step: int, weights: Mapping[str, Tensor], optimizers: Sequence[Optimizer]) -> None:
         self.step, self._weights = None, weights
@@ -113,16 +115,21 @@ class Rollback:
     def restore(self, optimizers: Sequence[Optimizer]) -> None:
         self._copy.restore(optimizers)
 
-    @torch.no_grad()
     def non_finite_weight(self) -> str | None:
         """The name of a weight in which the update has made an entry NaN or infinite. It also sets `weight_norm`."""
-        floats = [tensor for tensor in self._weights.values() if tensor.is_floating_point()]
-        norms = torch.stack(torch._foreach_norm(floats)).tolist()
-        of_parameters = {id(each): norm for each, norm in zip(floats, norms, strict=True) if type(each) is Parameter}
-        self.weight_norm = math.hypot(*of_parameters.values())
-        if math.isfinite(sum(norms)):
+        floats = list(filter(Tensor.is_floating_point, self._weights.values()))
+        are_distinct_parameters = set(map(type, floats)) == {Parameter} and len(set(map(id, floats))) == len(floats)
+        flat = self._joined(floats) if are_distinct_parameters else None
+        if flat is not None and flat.is_cpu and flat.dtype == torch.float32:  # NumPy is several times quicker
+            numbers = flat.numpy().astype(np.float64)
+            self.weight_norm = total = math.sqrt(np.einsum("i,i", numbers, numbers))
+        else:
+            norms = torch.stack(torch._foreach_norm(list(map(Tensor.detach, floats)))).tolist()
+            of_parameters = {id(x): norm for x, norm in zip(floats, norms, strict=True) if type(x) is Parameter}
+            self.weight_norm, total = math.hypot(*of_parameters.values()), sum(norms)
+        if math.isfinite(total):
             return None
-        for (name, now), before in zip(self._weights.items(), self._copy.tensors.saved, strict=False):
+        for (name, now), before in zip(self._weights.items(), self._copy.saved(), strict=False):
             # An entry may have been -inf all along, to mask a logit.
             if not (now.isfinite() | (now == before) | before.isnan()).all():
                 return name

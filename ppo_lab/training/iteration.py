@@ -15,16 +15,15 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from ppo_lab.envs.masks import MaskReader, offers_masks
-from ppo_lab.envs.partial import stepping_for
+from ppo_lab.envs.partial import require_partial_steps
 from ppo_lab.envs.tensor.device_env import example_observations
 from ppo_lab.errors import Diverged
 from ppo_lab.policy.building import is_maskable
-from ppo_lab.settings.schema import check_own_settings
 from ppo_lab.training.model import Model
 from ppo_lab.training.rollout.advantages import estimate_advantages, prepare_rollout
 from ppo_lab.training.rollout.buffer import Buffer
 from ppo_lab.training.rollout.buffer_choice import fit_buffer_to_env
-from ppo_lab.training.rollout.callbacks import has_users_callback
+from ppo_lab.training.rollout.callbacks import has_users_callback, is_idle
 from ppo_lab.training.rollout.device_collector import DeviceCollector
 from ppo_lab.training.rollout.host_collector import HostCollector
 from ppo_lab.training.rollout.loop import Collector, RolloutLoop
@@ -123,7 +122,8 @@ class OwnLoop:
         """Fit the buffer to the environments, and choose the engines."""
         trainer, model = self._trainer, self._trainer.model
         if (env := model.env) is not None:
-            stepping_for(env, model.tail == "pause")  # raises if the environments cannot be paused
+            if model.tail == "pause":
+                require_partial_steps(env)
             if (reason := fit_buffer_to_env(model, trainer.translation)) is not None:
                 trainer.say_once(
                     log.warning, f"The rollout of this tensor environment goes through the host: {reason}."
@@ -156,8 +156,9 @@ class OwnLoop:
     ) -> tuple[RolloutLoop, Collector]:
         trainer, model, engines = self._trainer, self._trainer.model, self._trainer.engines
         assert model._last_obs is not None, "Call learn, which resets the environment."
-        check_own_settings(model)
-        is_watched = has_users_callback(callback) or trainer.is_held_by(env)
+        trainer.check_settings()
+        has_callback = not is_idle(callback)
+        is_watched = (has_callback and has_users_callback(callback)) or trainer.is_held_by(env)
         if is_watched or model.use_sde:  # as in SB3, the mode is set before their code runs
             model.policy.set_training_mode(False)
         trainer.rollouts += 1
@@ -176,7 +177,7 @@ class OwnLoop:
         if isinstance(buffer, TensorBuffer):
             collector = DeviceCollector(model, buffer, *shared)
         else:
-            collector = HostCollector(model, env, buffer, *shared)
+            collector = HostCollector(model, env, buffer, *shared, has_callback)
         return RolloutLoop(model, env, callback, buffer, engines, rule, collector), collector
 
 

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from operator import attrgetter, is_
 
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from ppo_lab.engines.selector import EngineSelector, Request
-from ppo_lab.envs.partial import stepping_for
+from ppo_lab.envs.partial import require_partial_steps
+from ppo_lab.envs.stepping import skips_steps
 from ppo_lab.fields import input_fields
 from ppo_lab.policy.spaces import SpaceTranslation, translate
 from ppo_lab.settings.rules import max_steps
-from ppo_lab.settings.schema import check_own_settings
+from ppo_lab.settings.schema import OWN_SETTINGS, check_own_settings
 from ppo_lab.training.data_parallel import DataParallel
 from ppo_lab.training.divergence import DivergenceCheck
 from ppo_lab.training.model import Model
@@ -27,6 +29,8 @@ from ppo_lab.utils.references import reaches
 from ppo_lab.utils.trees import Tree
 from ppo_lab.variant.combined import CombinedVariant
 
+_OWN_SETTINGS = attrgetter(*OWN_SETTINGS)
+
 
 class Trainer:
     """The parts with which one model trains. The loops in `iteration.py` and `sb3_loop.py` drive them."""
@@ -40,7 +44,7 @@ class Trainer:
         self.engines = EngineSelector(
             variant,
             lambda: model.policy,
-            lambda: _request_of(model),
+            self._request,
             lambda networks: make_trial_inputs(variant, optimizers, model, networks),
             device_note,
         )
@@ -53,6 +57,7 @@ class Trainer:
         self.phase_data = PhaseData()
         self.rollouts = self.updates = 0  # since the model was made, loaded or copied
         self._searched_env: VecEnv | None = None
+        self._checked: tuple[object, ...] = (object(),)
         self._messages: set[str] = set()
 
     @cached_property
@@ -81,8 +86,9 @@ class Trainer:
     def open_buffer(self, env: VecEnv, buffer: Buffer, n_steps: int, first: Tree) -> StoppingRule:
         """Empty the buffer for a rollout that starts at the observations `first`. Returns the rule for its end."""
         model = self.model
-        skips_steps = stepping_for(env, model.tail == "pause").skips_steps
-        rule = StoppingRule(n_steps, model.max_mult, model.tail, env.num_envs, skips_steps)
+        if model.tail == "pause":
+            require_partial_steps(env)
+        rule = StoppingRule(n_steps, model.max_mult, model.tail, env.num_envs, skips_steps(env))
         self.fit_inputs(buffer)
         buffer.open(rule.max_steps, rule.usual_count, self.translation.to_policy(first))
         buffer.details = RolloutDetails(self.variant.info_keys, self.variant.sees_rollouts)
@@ -107,10 +113,22 @@ class Trainer:
             self._messages.add(message)
             say(message)
 
+    def check_settings(self) -> None:
+        """Check our own attributes of the model, if any is another object than at the last check."""
+        if not all(map(is_, settings := _OWN_SETTINGS(self.model), self._checked)):
+            check_own_settings(self.model)
+            self._checked = settings
 
-def _request_of(model: Model) -> Request:
-    check_own_settings(model)
-    steps, buffer = max_steps(model.n_steps, model.max_mult), model.rollout_buffer
-    assert isinstance(buffer, Buffer)
-    settings = model.engine, bool(model.batch_values), model.micro_batch_size, model.precision, bool(model.action_masks)
-    return Request(model.policy, *settings, model.n_envs, steps, buffer.stored_bytes(steps), model.batch_size)
+    def _request(self) -> Request:
+        self.check_settings()
+        model = self.model
+        steps, buffer = max_steps(model.n_steps, model.max_mult), model.rollout_buffer
+        assert isinstance(buffer, Buffer)
+        settings = (
+            model.engine,
+            bool(model.batch_values),
+            model.micro_batch_size,
+            model.precision,
+            bool(model.action_masks),
+        )
+        return Request(model.policy, *settings, model.n_envs, steps, buffer.stored_bytes(steps), model.batch_size)

@@ -94,6 +94,31 @@ class Callees:
             pending += [_Slot(of_tensors, name, f"Tensor.{name}", False, caller) for name in methods]
 
 
+class ClassPatches:
+    """Finds a method or a property of the user's on some of the libraries' classes, or on their bases."""
+
+    def __init__(self, kinds: Sequence[type]) -> None:
+        self._kinds = list({base: None for kind in kinds for base in kind.__mro__[:-1]})
+        self._known: list[dict[str, Any]] = []
+
+    def find(self) -> str | None:
+        """Returns its name. While the classes stay as they are, this takes microseconds."""
+        if list(map(vars, self._kinds)) == self._known:
+            return None
+        for kind in self._kinds:
+            for name, member in vars(kind).items():
+                function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+                if is_patch(function) if isfunction(function) else callable(function) and name[:2] != "__":
+                    return f"{kind.__name__}.{name}"
+        self._known = [dict(vars(kind)) for kind in self._kinds]
+        return None
+
+
+@lru_cache(maxsize=64)
+def patches_on(kinds: tuple[type, ...]) -> ClassPatches:
+    return ClassPatches(kinds)
+
+
 @lru_cache(maxsize=64)
 def callees(methods: tuple[tuple[type, str], ...]) -> Callees:
     return Callees(methods)

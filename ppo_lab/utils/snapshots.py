@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 _LAYOUT = attrgetter("shape", "dtype", "device")
+# Up to so many numbers, the calls for many small tensors cost more than joining them.
+_FEW_NUMBERS = 2**18
 
 
 def same_numbers(one: Tensor, other: Tensor) -> bool:
@@ -98,21 +100,52 @@ class TensorCopy:
         return not all(map(same_numbers, self.live, self.saved))
 
 
-class TrainingCopy:
-    """A copy of some weights and of the optimizers' state. Each `save` reuses its memory."""
+class Joined:
+    """Joins the numbers of many tensors in one call. It keeps flat views of them for as long as they stay in place."""
 
     def __init__(self) -> None:
-        self.tensors = TensorCopy([])
-        """The weights come first."""
+        self._places: list[int] = []
+        self._views: list[Tensor] | None = None
+
+    def __call__(self, tensors: list[Tensor]) -> Tensor | None:
+        """A new flat tensor, or None unless they are small, contiguous, of one type and on one device."""
+        if (places := [*map(Tensor.data_ptr, tensors), *map(Tensor.numel, tensors)]) != self._places:
+            are_alike = len({(each.dtype, each.device) for each in tensors}) == 1
+            can_join = (
+                are_alike and sum(places[len(tensors) :]) <= _FEW_NUMBERS and all(map(Tensor.is_contiguous, tensors))
+            )
+            self._places, self._views = places, [each.detach().view(-1) for each in tensors] if can_join else None
+        return None if self._views is None else torch.cat(self._views)
+
+
+class TrainingCopy:
+    """A copy of some weights and of the optimizers' state."""
+
+    def __init__(self) -> None:
+        self._joined, self._tensors = Joined(), TensorCopy([])
+        self._live: list[Tensor] = []
+        self._flat: Tensor | None = None
 
     def save(self, weights: Iterable[Tensor], optimizers: Sequence[Optimizer]) -> None:
-        self._states = {each: {key: dict(state) for key, state in each.state.items()} for each in optimizers}
-        states = (state for each in self._states.values() for state in each.values())
-        self.tensors.save([*weights, *(v for state in states for v in state.values() if type(v) is Tensor)])
+        self._states = {each: (list(each.state), list(map(dict, each.state.values()))) for each in optimizers}
+        self._live = list(weights)
+        for _, states in self._states.values():
+            self._live += [value for state in states for value in state.values() if type(value) is Tensor]
+        self._flat = self._joined(self._live)
+        if self._flat is None:
+            self._tensors.save(self._live)
+
+    def saved(self) -> list[Tensor]:
+        """The weights come first."""
+        if self._flat is None:
+            return self._tensors.saved
+        return list(map(Tensor.view_as, self._flat.split(list(map(Tensor.numel, self._live))), self._live))
 
     def restore(self, optimizers: Sequence[Optimizer]) -> None:
         """An optimizer that was not saved loses its state."""
-        self.tensors.restore()
+        for live, saved in zip(self._live, self.saved(), strict=True):
+            live.data.copy_(saved)
         for optimizer in optimizers:
             optimizer.state.clear()
-            optimizer.state.update({key: dict(state) for key, state in self._states.get(optimizer, {}).items()})
+            keys, states = self._states.get(optimizer, ((), ()))
+            optimizer.state.update(zip(keys, map(dict, states), strict=True))

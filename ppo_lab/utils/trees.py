@@ -1,6 +1,7 @@
 """A tree is an array or a tensor, or a dict or tuple of them, as observations are. These helpers treat all alike."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from gymnasium import spaces
@@ -50,16 +51,21 @@ def space_tree(space: spaces.Space[Any]) -> Tree:
 
 def length(tree: Tree) -> int:
     """The size of the first axis."""
-    return len(leaves(tree)[0])
+    return leaves(tree)[0].shape[0]
 
 
 def take(tree: Tree, index: Any) -> Tree:
-    return tree_map(lambda leaf: leaf[index], tree)
+    return tree_map(itemgetter(index), tree)
 
 
 def select(mask: Any, chosen: Tree, others: Tree) -> Tree:
     """For (n, ...) tensors: the entries of `chosen` where the (n,) mask is set, and those of `others` elsewhere."""
     return tree_map(lambda old, new: new.where(mask.view(-1, *[1] * (old.ndim - 1)), old), others, chosen)
+
+
+def quick_view(tensor: Any) -> Any:
+    """On a CPU, the NumPy array over a tensor, whose small operations are several times quicker. Else it as it is."""
+    return tensor.numpy() if getattr(tensor, "is_cpu", False) else tensor
 
 
 def to_numpy(tree: Tree) -> Tree:

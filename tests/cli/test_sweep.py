@@ -83,8 +83,8 @@ def test_a_sweep_outlasts_a_failure_and_then_does_only_what_is_left(here, capsys
     assert "another source" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("variant", ["ppo", "ppo_layer_norm"])
-def test_a_forked_run_is_the_run_that_train_makes_and_compiles_nothing_again(here, variant):
+def test_a_forked_run_is_the_run_that_train_makes_and_compiles_nothing_again(here):
+    variant = "ppo_layer_norm --normalize"
     assert lab(f"train {QUICK} --variant {variant} --seed 1 --name alone") == 0
     with started(f"sweep {QUICK} --variant {variant} --seed 0 1 --jobs 1 --runs-dir swept") as process:
         assert process.wait(timeout=120) == 0

@@ -56,13 +56,13 @@ def whole(tensor):
     return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
 
 
-def captured(fn, *inputs, samples=()):
+def captured(fn, *inputs, samples=(), generators=()):
     """The program and its outputs. It is captured on zeros, so that it cannot remember the answer."""
     saved = [whole(each).clone() for each in inputs]
     for each in inputs:
         whole(each).zero_()
     replay, outputs, *_ = CompiledCpu(torch.device("cpu")).capture(
-        Capturable(lambda: tensors_in(fn(*inputs)), samples=samples), "test"
+        Capturable(lambda: tensors_in(fn(*inputs)), samples=samples, generators=generators), "test"
     )
     for each, contents in zip(inputs, saved, strict=True):
         whole(each).copy_(contents)

@@ -3,11 +3,11 @@
 from contextlib import closing
 from functools import partial
 
-import gymnasium
 import gymnasium as gym
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers.vector import NormalizeReward
 
 import ppo_lab
 from tests.helpers import ENGINES, SMALL, gap, vec
@@ -68,10 +68,19 @@ def test_episodes_are_right_under_a_wrapper_that_masked_resets_confuse():
     assert {episode["l"] for episode in model.ep_info_buffer} == {3, 5}
 
 
-def test_returns_that_may_not_be_raw_get_a_warning():
-    clipped = gymnasium.wrappers.vector.ClipReward(gymnasium.make_vec("CartPole-v1", 2), max_reward=0.5)
-    with pytest.warns(UserWarning, match="not the raw ones if ClipReward"):
-        ppo_lab.PPO("MlpPolicy", gymnasium.wrappers.vector.RecordEpisodeStatistics(clipped))
+@pytest.mark.parametrize("wrapper", [partial(gym.wrappers.vector.ClipReward, max_reward=0.5), NormalizeReward])
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_returns_are_raw_under_a_reward_wrapper_and_training_is_not(wrapper, is_recorded):
+    changed = wrapper(base := gym.make_vec("CartPole-v1", 2))
+    env = gym.wrappers.vector.RecordEpisodeStatistics(changed) if is_recorded else changed
+    model = ppo_lab.PPO("MlpPolicy", env, n_steps=64, n_epochs=1, seed=0, engine="eager").learn(1)
+    assert len(model.ep_info_buffer) > 2
+    assert all(episode["r"] == episode["l"] for episode in model.ep_info_buffer)
+    assert not (model.rollout_buffer.rewards == 1).any()
+    assert changed.env is base
+
+
+def test_ataris_own_clipping_gets_a_warning():
     games = pytest.importorskip("ale_py.vector_env").AtariVectorEnv("pong", 1)
-    with pytest.warns(UserWarning, match="AtariVectorEnv has reward_clipping"):
+    with pytest.warns(UserWarning, match="it has reward_clipping"):
         ppo_lab.PPO("CnnPolicy", games, n_steps=64)

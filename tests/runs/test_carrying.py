@@ -122,7 +122,9 @@ def test_a_score_is_of_raw_rewards_and_scaled_returns_are_left_out(here, holder)
         ppo_lab.PPO("MlpPolicy", make(), **TINY).learn(64, run_dir="runs/a", eval_env=make(), eval_episodes=2)
     result = config(here / "runs/a")["evaluation"]
     assert result["return"] == result["length"] > 5
-    assert ppo_lab.load_runs("runs").episodes.empty
+    episodes = ppo_lab.load_runs("runs").episodes
+    assert episodes.empty == (holder != "vector")
+    assert (episodes["return"] == episodes["length"]).all()
 
 
 def test_a_users_wrapper_keeps_what_it_has_learnt_and_is_not_exported_without_it(here, capsys):

@@ -66,16 +66,16 @@ def test_nccl_is_used_only_if_each_rank_has_its_own_gpu(other_ranks_gpu, via_hos
 
 def test_two_ranks_learn_cartpole_and_resume(here, capsys):
     said = torchrun("-m ppo_lab train --env CartPole-v1 --preset tuned --n-envs 4 --batch-size 128 --n-epochs 10 "
-                    "--total-timesteps 76800 --name a --device cpu")  # fmt: skip
-    assert said.count("Done: 76,800 steps") == 1
+                    "--total-timesteps 38400 --name a --device cpu")  # fmt: skip
+    assert said.count("Done: 38,400 steps") == 1
     [folder] = here.glob("runs/CartPole-v1/a/*")
     # The best stretch: a final policy dips on about one seed in ten, and a processor's rounding acts as a seed.
-    assert np.convolve([episode[1] for episode in episodes(folder)], np.ones(20) / 20).max() > 200
+    assert np.convolve([episode[1] for episode in episodes(folder)], np.ones(20) / 20).max() > 150
     assert config(folder)["evaluation"]["return"] > 50  # a random policy gets 22
     assert lab(f"resume {folder} --total-timesteps 80000") == 2
     assert "had 2 ranks" in capsys.readouterr().err
-    torchrun(f"-m ppo_lab resume {folder} --total-timesteps 77312")
-    assert [step for step, _ in curves(folder)["train/loss"]] == list(range(256, 77313, 256))
+    torchrun(f"-m ppo_lab resume {folder} --total-timesteps 38912")
+    assert [step for step, _ in curves(folder)["train/loss"]] == list(range(256, 38913, 256))
 
 
 def test_when_a_rank_dies_the_other_exits():

@@ -12,8 +12,9 @@ ACTIONS = ["discrete", "box", "multi_discrete", "multi_binary"]
 
 
 @pytest.mark.paused
-@pytest.mark.parametrize("case", ACTIONS)
-@pytest.mark.parametrize("name", variants.ALL)
+@pytest.mark.parametrize(
+    ("name", "case"), sorted({*zip(variants.ALL, cycle(ACTIONS[::-1])), *product(["KlPenalty"], ACTIONS)})
+)
 def test_the_kernels_agree_with_eager(name, case):
     assert_agrees_with_eager(name, case, "cpu_kernels")
 

@@ -10,7 +10,7 @@ from ppo_lab.compiler.jit import load_cached_kernels
 
 _MODULES = (
     *("ppo_lab.cli.running", "ppo_lab.cli.sweeping.local", "ppo_lab.cli.option_flags"),
-    "ppo_lab.engines.captured.compiled",
+    *("ppo_lab.engines.captured.compiled", "ppo_lab.engines.captured.series", "ppo_lab.envs.quick_normalizer"),
     *("torch._dynamo", "torch.profiler", "gymnasium.envs.classic_control", "tensorboard.plugins.hparams.metadata"),
 )
 

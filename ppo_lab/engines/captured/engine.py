@@ -1,10 +1,11 @@
 """`CapturedEngine`, which is every engine but `eager`, and the two of its forms that keep a GPU's rules."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ppo_lab import maths
@@ -16,7 +17,7 @@ from ppo_lab.engines.captured.inference import CapturedActing, CapturedAdvantage
 from ppo_lab.engines.captured.lstm_runners import CapturableLstm
 from ppo_lab.engines.captured.update_step import CapturedUpdateStep
 from ppo_lab.engines.eager import EagerEngine
-from ppo_lab.engines.interface import ActOutput, DeviceStep, Engine, EngineContext, PhaseInputs
+from ppo_lab.engines.interface import ActingSeries, ActOutput, DeviceStep, Engine, EngineContext, PhaseInputs
 from ppo_lab.errors import UnsupportedError, on_made_up_data
 from ppo_lab.maths import GaeInputs
 from ppo_lab.policy.inspection import has_gradient_hook
@@ -112,6 +113,17 @@ class CapturedEngine(Engine):
         cache.follow_noise()
         key = ("act", cache.modes(), device_step)
         self._current(key, lambda: CapturedRolloutStep(cache, device_step, self.context), with_settings=True)()
+
+    def acting_series(self, like: Any, steps: int, draws_ahead: bool) -> ActingSeries | None:
+        if not isinstance(like, np.ndarray):
+            return None
+        acting = self._cache.items.get(("act", self._cache.modes(), like.dtype))
+        return None if acting is None else acting.series(steps, draws_ahead)
+
+    def rollout_steps(self, device_step: DeviceStep, steps: int) -> Iterator[int]:
+        key: Any = "act", self._cache.modes(), device_step
+        step = self._cache.items.get(key)
+        return iter(()) if step is None else step.repeat(steps)
 
     def values(self, observations: Tree) -> Tensor:
         """Two graphs are enough: a batch is padded to n_envs or to a whole chunk, if the critic allows that."""

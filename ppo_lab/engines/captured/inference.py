@@ -1,6 +1,9 @@
 """The captured functions of collection: acting, the step of tensor environments, values and advantages."""
 
 import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +15,7 @@ from ppo_lab.capture.backend import Backend, Capturable
 from ppo_lab.capture.graph import Graph
 from ppo_lab.engines.captured.cache import GraphCache
 from ppo_lab.engines.captured.latest_distribution import LatestDistribution
-from ppo_lab.engines.interface import ActOutput, DeviceStep, EngineContext
+from ppo_lab.engines.interface import ActingSeries, ActOutput, DeviceStep, EngineContext
 from ppo_lab.errors import NanOutputs
 from ppo_lab.fields import Field, step_fields
 from ppo_lab.hooks import methods_in
@@ -92,11 +95,25 @@ class CapturedActing(CapturedFunction):
         outputs = self._outputs.copy()
         for name in self._kept:
             outputs[name] = outputs[name].copy()
-        if math.isnan(sum(log_probs := outputs["log_probs"].tolist())) and any(map(math.isnan, log_probs)):
+        if math.isnan(sum(outputs["log_probs"].tolist())):
+            self.require_numbers()
+        return outputs
+
+    def require_numbers(self) -> None:
+        if (is_nan := np.isnan(self._outputs["log_probs"])).any():
             assert self.graph is not None
             self.graph.check()
-            raise NanOutputs(int(np.isnan(log_probs).argmax()))
-        return outputs
+            raise NanOutputs(int(is_nan.argmax()))
+
+    def series(self, steps: int, draws_ahead: bool) -> ActingSeries | None:
+        """See `Engine.acting_series`."""
+        graph = self.graph
+        if graph is None or graph.program is None or graph.schedule.is_pending or not self._inputs.flags.c_contiguous:
+            return None
+        from ppo_lab.engines.captured.series import CompiledActing
+
+        outputs = {name: self._outputs[name] for name in self._results}
+        return CompiledActing(graph, self._inputs, outputs, steps, draws_ahead, self.require_numbers)
 
     @torch.no_grad()
     def _run(self) -> list[Tensor]:
@@ -127,6 +144,24 @@ class CapturedRolloutStep(CapturedFunction):
         replayed = self._replay()
         if self._latest.is_read:
             self._latest.publish(replayed)
+
+    def repeat(self, steps: int) -> Iterator[int]:
+        """See `Engine.rollout_steps`."""
+        if (graph := self.graph) is None or graph.schedule.is_pending:
+            return
+        if graph.program is not None:
+            yield from self._replays.run(steps)
+            return
+        for _ in range(steps):
+            graph.replay()
+            yield 1
+
+    @cached_property
+    def _replays(self) -> Any:
+        from ppo_lab.engines.captured.series import Replays
+
+        assert self.graph is not None
+        return Replays(self.graph)
 
     @torch.no_grad()
     def _run(self) -> list[Tensor]:

@@ -1,7 +1,6 @@
 """The second half of a minibatch step, which clips the gradient and steps the optimizers, as a graph."""
 
 from collections.abc import Collection, Mapping
-from itertools import chain
 from typing import Any
 
 import torch
@@ -33,6 +32,11 @@ class CapturedApply:
         for optimizer in self._eager.inputs.optimizers:
             if optimizer not in self._fused:
                 optimizer.step()
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its graph steps every optimizer."""
+        return self.graph is not None and len(self._fused) == len(self._eager.inputs.optimizers)
 
     def fits(self) -> bool:
         """Whether the optimizers are as they were captured, once any new state is at the addresses of the old."""
@@ -121,8 +125,9 @@ class FusedOptimizer:
         """Everything about the user's optimizer that the captured step freezes, which is all but its learning rates."""
         original = self._original
         groups = [group | {"lr": None, "params": list(map(id, group["params"]))} for group in original.param_groups]
-        state = chain.from_iterable(original.state.get(each, {}).values() for each in self._captured_state)
-        return [is_plain(original), groups, [value.data_ptr() for value in state if type(value) is Tensor]]
+        states = filter(None, map(original.state.get, self._captured_state))
+        tensors = [value for state in states for value in state.values() if type(value) is Tensor]
+        return [is_plain(original), groups, list(map(Tensor.data_ptr, tensors))]
 
     def follow_state(self) -> None:
         """If the user has cleared or replaced a parameter's state, put the new one at the addresses of the old."""

@@ -6,6 +6,7 @@ They are compared with plain torch after the last minibatch, whose weights have 
 loop undoes all minibatches since `start`.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -50,6 +51,8 @@ class GradientGraph:
         self.indices: Any = indices.numpy() if as_arrays else indices
         self.stats: Any = stats.numpy() if as_arrays else stats
         self.grads = dict(zip(reached, grads, strict=False))
+        self.steps: Any = None
+        """On a CPU, its `GradientSteps`, once they have been needed."""
 
 
 class CapturedUpdateStep:
@@ -138,6 +141,29 @@ class CapturedUpdateStep:
             self._fault, self._usable = fault, {}
         return self.gradient(indices)
 
+    def epochs_at_once(self, size: int, may_stop: bool) -> float:
+        """Random numbers are drawn ahead. So they must all be needed, and no shuffle may come between them."""
+        if (captured := self._usable.get(size)) is None or self._watched or captured.graph.program is None:
+            return 0
+        apply: Any = self._applies[captured]
+        if not apply.is_whole or apply.graph.program is None:
+            return 0
+        return math.inf if not captured.graph.program.draws else 0 if may_stop else 1
+
+    def take_steps(self, minibatches: Any, kl_limit: float | None) -> tuple[list[Any], bool]:
+        self._replayed = captured = self._usable[minibatches.shape[1]]
+        apply = self._bind(captured)
+        if captured.steps is None:
+            from ppo_lab.engines.captured.series import GradientSteps
+
+            captured.steps = GradientSteps(captured.graph, apply.graph, captured.indices, captured.stats)
+        is_stopped = False
+        try:
+            is_stopped = captured.steps.run(minibatches, kl_limit)
+        except Disagreement as fault:
+            self._fault, self._usable = fault, {}
+        return captured.steps.taken, is_stopped
+
     def grads(self) -> list[Tensor]:
         return self._eager.grads()
 
@@ -195,10 +221,15 @@ class CapturedUpdateStep:
     def _use(self, inputs: PhaseInputs) -> None:
         self._eager.follow(inputs)
 
-    def _replay(self, captured: GradientGraph) -> Any:
+    def _bind(self, captured: GradientGraph) -> Any:
+        """Returns the `CapturedApply` that follows this gradient."""
         if (apply := self._applies[captured]) is not self._apply or self._watches_networks:
             self._apply = apply
             apply.bind_grads()
+        return apply
+
+    def _replay(self, captured: GradientGraph) -> Any:
+        self._bind(captured)
         captured.graph.replay()
         return captured.stats.copy() if self._as_arrays else captured.stats.clone()
 

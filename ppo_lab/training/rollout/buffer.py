@@ -151,6 +151,13 @@ class Buffer(RolloutBuffer):
         for name, values in fields.items():
             arrays[name][step] = values
 
+    def store_steps(self, fields: Mapping[str, np.ndarray], steps: int) -> None:
+        """Write (steps, n_envs, ...) arrays from `pos` on, and move past them."""
+        for name, values in fields.items():
+            stored = vars(self)[name][self.pos : self.pos + steps]
+            stored[...] = values.reshape(stored.shape)
+        self.pos += steps
+
     def store_observations(self, observations: Tree, on_device: Tree) -> None:
         """Copy in the current step's observations. `on_device` is the engine's copy of them, if it has one."""
         stored, step = vars(self)["observations"], self.pos
@@ -194,7 +201,9 @@ class Buffer(RolloutBuffer):
     def close(self) -> None:
         """Cut the fields down to the steps that were collected."""
         self.buffer_size, self.full = self.pos, True
-        vars(self).update({name: take(vars(self)[name], slice(self.pos)) for name in ("observations", *self.fields)})
+        arrays, steps = vars(self), slice(self.pos)
+        for name in ("observations", *self.fields):
+            arrays[name] = take(arrays[name], steps) if name == "observations" else arrays[name][steps]
 
     def gae_inputs(self) -> GaeInputs:
         """They are on the buffer's own device, and may be views of its fields."""

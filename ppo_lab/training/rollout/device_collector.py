@@ -25,7 +25,7 @@ from ppo_lab.training.rollout.state import CollectionState
 from ppo_lab.training.rollout.tensor_buffer import TensorBuffer
 from ppo_lab.utils.memory import upload
 from ppo_lab.utils.snapshots import same_trees
-from ppo_lab.utils.trees import Tree, to_numpy, tree_map
+from ppo_lab.utils.trees import Tree, leaves, quick_view, to_numpy, tree_map
 
 # A rollout of 100,000 environments can end as many episodes. Evenly spaced ones are reported, up to this number.
 _MAX_REPORTED_EPISODES = 1000
@@ -108,6 +108,15 @@ class DeviceCollector:
         self._given_to_callback = {}
         self._buffer.commit_step(as_number(self._model.gamma))
 
+    def run(self, steps: int, after_step: Callable[[], None]) -> None:
+        """A critic whose values may not wait has to see each step's final observations before the next."""
+        model, buffer, counts = self._model, self._buffer, self._timesteps
+        if self._engines.context.defers_values or not self._device_step.time_limit:
+            for taken in self._engines.rollout_steps(self._device_step, steps):
+                model.num_timesteps += taken * buffer.n_envs
+                counts.extend(range(counts[-1] + buffer.n_envs, counts[-1] + taken * buffer.n_envs + 1, buffer.n_envs))
+                buffer.pos += taken
+
     def dones(self) -> np.ndarray:
         return to_numpy(self._device_step.episode_starts)
 
@@ -129,17 +138,35 @@ class DeviceCollector:
             )
         if "action_masks" in self._buffer.input_fields:
             self._require_a_choice()
-        self._require_finite()
-        ended = device_step.episode_lengths[: len(self._timesteps) - 1].nonzero()
+        if not self._looks_finite():
+            self._require_finite()
+        self._report_episodes()
+
+    def _report_episodes(self) -> None:
+        returns, lengths = (
+            quick_view(x).reshape(-1) for x in (self._device_step.episode_returns, self._device_step.episode_lengths)
+        )
+        n_envs, episodes = self._buffer.n_envs, self._state.episodes
+        ended = lengths[: (len(self._timesteps) - 1) * n_envs].nonzero()
+        ended = ended.flatten() if isinstance(ended, Tensor) else ended[0]
         if len(ended) > (most := _MAX_REPORTED_EPISODES):
-            ended = ended[torch.arange(most, device=ended.device) * len(ended) // most]
-        steps, envs = ended.unbind(1)
-        columns = steps, envs, device_step.episode_returns[steps, envs], device_step.episode_lengths[steps, envs]
-        assert model.ep_info_buffer is not None
-        for step, env, total, length in zip(*(column.tolist() for column in columns), strict=True):
-            model.ep_info_buffer.append({"r": total, "l": length})
-            if self._state.episodes is not None:
-                self._state.episodes.write(self._timesteps[step + 1], env, total, length)
+            ended = ended[np.arange(most) * len(ended) // most]
+        assert self._model.ep_info_buffer is not None
+        for index, total, length in zip(ended.tolist(), returns[ended].tolist(), lengths[ended].tolist(), strict=True):
+            self._model.ep_info_buffer.append({"r": total, "l": length})
+            if episodes is not None:
+                episodes.write(self._timesteps[index // n_envs + 1], index % n_envs, total, length)
+
+    def _looks_finite(self) -> bool:
+        """A quick test of all that `_require_finite` reads, with one wait for the device."""
+        steps, device_step = len(self._timesteps) - 1, self._device_step
+        observations, rewards = device_step.stored(steps)
+        parts = [*leaves(observations), rewards, self._buffer.log_probs[:steps]]
+        parts += [*leaves(device_step.observations), *leaves(device_step.finals)]
+        floats = [each for each in parts if each.is_floating_point()]
+        if rewards.is_cpu and all(each.dtype == torch.float32 for each in floats):
+            return all(np.isfinite(each.numpy()).all() for each in floats)
+        return bool(sum(each.sum() for each in floats).isfinite())  # type: ignore[union-attr]
 
     def _models_copies(self) -> dict[str, Any]:
         return {"observations": self._model._last_obs, "episode_starts": self._model._last_episode_starts}

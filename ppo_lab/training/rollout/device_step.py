@@ -13,7 +13,7 @@ from ppo_lab.envs.tensor.batched import Transition
 from ppo_lab.envs.tensor.device_env import DeviceEnv
 from ppo_lab.errors import UsageError
 from ppo_lab.training.rollout.details import RolloutDetails
-from ppo_lab.utils.trees import NEXT_STATES, Inputs, Tree, select, take, tree_map
+from ppo_lab.utils.trees import NEXT_STATES, Inputs, Tree, quick_view, select, take, tree_map
 
 
 class DeviceRolloutStep:
@@ -151,6 +151,9 @@ class DeviceRolloutStep:
     def stored(self, steps: int) -> tuple[Tree, Tensor]:
         """The observations and the rewards of the first `steps` steps."""
         return take(self._storage["observations"], slice(steps)), self._storage["rewards"][:steps]
+
+    def has_truncations(self, start: int, stop: int) -> bool:
+        return bool(quick_view(self._truncated)[start:stop].any())
 
     def truncations(self, start: int, stop: int) -> tuple[Tensor, Tensor, Tree]:
         """The step, the environment and the final observation of each episode that the time limit cut in this range."""

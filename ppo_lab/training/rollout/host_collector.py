@@ -1,6 +1,8 @@
 """Collects from ordinary environments, which step on the host and return NumPy arrays."""
 
+from collections.abc import Callable
 from functools import partial
+from inspect import isfunction, ismethod
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,11 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
+from ppo_lab.engines.interface import ActingSeries
 from ppo_lab.engines.selector import EngineSelector
-from ppo_lab.envs.partial import stepping_for
+from ppo_lab.envs.partial import partial_step
+from ppo_lab.envs.stepping import runs_only_libraries, skips_steps, step_function
+from ppo_lab.errors import Disagreement
 from ppo_lab.policy.spaces import SpaceTranslation
 from ppo_lab.settings.rules import as_number
 from ppo_lab.training.model import Model
@@ -19,7 +24,11 @@ from ppo_lab.training.rollout.callbacks import Lazy
 from ppo_lab.training.rollout.finite import FiniteCheck, bad_number, first_bad, looks_finite, require_finite
 from ppo_lab.training.rollout.host_inputs import HostInputs
 from ppo_lab.training.rollout.state import CollectionState
+from ppo_lab.users_code import is_patch
 from ppo_lab.utils.trees import Tree, leaves, to_numpy, tree_map
+
+# Noise is drawn ahead only for environments that draw none of their own. Looking at one costs what so many steps save.
+_STEPS_FOR_A_LOOK = 16
 
 
 class HostCollector:
@@ -37,11 +46,27 @@ class HostCollector:
         check: FiniteCheck,
         state: CollectionState,
         translation: SpaceTranslation,
+        has_callback: bool,
     ) -> None:
         self._model = model
         self._buffer, self._engines, self._check = buffer, engines, check
         self._episodes, self._translation, self._details = state.episodes, translation, buffer.details
-        self._step_envs = stepping_for(env, model.tail == "pause").step
+        self._env, self._skips_steps, context = env, skips_steps(env), engines.context
+        needs_every_info = (
+            has_callback
+            or context.is_watched
+            or bool(self._details.info_keys)
+            or "action_masks" in buffer.input_fields
+            or (self._episodes is not None and self._episodes.adds_up_rewards)
+            or _has_own_info_buffer(model)
+        )
+        is_eager = engines.names["act"] == "eager"
+        self._step_envs = step_function(env, context.is_watched, not needs_every_info, compiles=not is_eager)
+        self._can_run = not (
+            is_eager or needs_every_info or self._skips_steps or buffer.input_fields or translation.needed
+        )
+        is_long = buffer.max_steps >= _STEPS_FOR_A_LOOK * env.num_envs
+        self._draws_ahead = self._can_run and is_long and context.defers_values and runs_only_libraries(env)
         self._translates = translation.needed
         self._to_env = translation.to_env if translation.needed else None
         if isinstance(model.action_space, spaces.Box):
@@ -66,15 +91,17 @@ class HostCollector:
         self._outputs = outputs = self._engines.act(inputs)
         # They are stored now, since an environment may overwrite its array when it steps.
         buffer.store_observations(self._observations, outputs.pop("observations", None))
-        if self._check.tolerated is not None and not looks_finite(outputs):
-            require_finite("observation", self._acted_on, model.num_timesteps)
+        self._require_usable(outputs)
         self._actions = actions = outputs["actions"]
         self._sent = actions if self._to_env is None else self._to_env(actions)
         try:
-            self._outcome, self._stepped = self._step_envs(self._sent, active)
+            self._outcome = (
+                self._step_envs(self._sent) if active is None else partial_step(self._env, self._sent, active)
+            )
         except KeyboardInterrupt:  # only some environments may have stepped, so the next `learn` must reset them
             model._last_obs = None
             raise
+        self._stepped = vars(self._env.unwrapped)["stepped"] if self._skips_steps else active
         if self._inputs is not None:
             self._inputs.note_step(outputs, self._outcome, active)
         return buffer.n_envs if self._stepped is None else int(np.count_nonzero(self._stepped))
@@ -100,11 +127,10 @@ class HostCollector:
     def commit(self) -> None:
         model, buffer, fields = self._model, self._buffer, self._outputs
         new_obs, rewards, dones, infos = self._outcome
-        if self._check.normalizer is not None or not looks_finite(new_obs):
+        if infos is not None:
+            self._report(self._stepped)
+        elif not looks_finite(new_obs):
             self._check.step(new_obs, rewards, model.num_timesteps)
-        model._update_info_buffer(infos, dones)
-        if self._episodes is not None:
-            self._episodes.observe(model.num_timesteps, rewards, dones, infos, self._stepped)
         if self._observation_copy is not None:  # the callback may have edited it
             buffer.store_observations(to_numpy(self._observation_copy), None)
             self._observation_copy = None
@@ -119,17 +145,38 @@ class HostCollector:
             name, tensor = self._given_to_callback.popitem()
             fields[name] = to_numpy(tensor).reshape(-1)
         buffer.store(fields)
-        if any(np.asarray(dones).tolist()):  # for a few environments, this is quicker than NumPy
+        if infos is not None:
             self._note_episode_ends(dones, infos)
         if self._details.info_keys:
             self._details.store_infos(infos, self._step, buffer.max_steps, self._stepped, model.num_timesteps)
         if self._inputs is not None:
             self._inputs.commit()
         buffer.pos = self._step + 1
-        model._last_obs, model._last_episode_starts = new_obs, dones
+        model._last_obs, model._last_episode_starts = new_obs, np.array(dones)  # a `VecEnv` may rewrite its array
         if self._stepped is not None:  # an environment that took no step is still at the start of an episode
             buffer.valid[self._step] = self._stepped
             model._last_episode_starts = dones | ~self._stepped
+
+    def run(self, steps: int, after_step: Callable[[], None]) -> None:
+        """The engine keeps the policy's fields of each step, and they are stored together at the end."""
+        model, buffer = self._model, self._buffer
+        if not self._can_run or self._check.tolerated is not None:
+            return
+        if (series := self._engines.acting_series(model._last_obs, steps, self._draws_ahead)) is None:
+            return
+        first_timestep = model.num_timesteps
+        try:
+            self._run(series, after_step)
+        except Disagreement as reason:
+            self._engines.refuse("act", reason)
+        except KeyboardInterrupt:
+            model._last_obs = None
+            raise
+        finally:
+            taken = (model.num_timesteps - first_timestep) // buffer.n_envs
+            buffer.store_steps({name: rows[:taken] for name, rows in series.rows.items()}, taken)
+            model._last_episode_starts = np.array(self.dones())
+        self._check.step(model._last_obs, None, model.num_timesteps)
 
     def dones(self) -> np.ndarray:
         return self._outcome[2]
@@ -145,9 +192,54 @@ class HostCollector:
             (step, env), value = found
             raise bad_number("reward", value, env, self._first_timestep + int(buffer.valid[: step + 1].sum()))
 
+    def _run(self, series: ActingSeries, after_step: Callable[[], None]) -> None:
+        """The same as `step` and `commit`. Each line here counts, beside an environment as quick as CartPole."""
+        model, buffer, inputs, is_stale = self._model, self._buffer, series.inputs, series.is_stale
+        to_env = _clipping(model, buffer.n_envs) or self._to_env
+        rewards, episode_starts = vars(buffer)["rewards"][buffer.pos :], buffer.episode_starts[buffer.pos :]
+        observations, dones = model._last_obs, model._last_episode_starts
+        for row, actions in enumerate(series.rows["actions"]):
+            if observations.dtype != inputs.dtype or (is_stale is not None and is_stale()):
+                return
+            inputs[...] = observations
+            try:
+                is_suspect = series.run(row, row + 1) is not None
+            except Exception as error:
+                raise series.blame(error) from error
+            if is_suspect:
+                self._check.step(observations, None, model.num_timesteps)
+                self._require_usable({name: rows[row] for name, rows in series.rows.items() if name != "observations"})
+                series.require_numbers()
+            if dones is not None:  # the field starts as zeros
+                episode_starts[row], dones = dones, None
+            self._outcome = self._step_envs(actions if to_env is None else to_env(actions))
+            observations, reward, _, infos = self._outcome
+            model.num_timesteps += buffer.n_envs
+            if infos is not None:
+                self._report(None)
+            model._last_obs, rewards[row] = observations, reward
+            if infos is not None:
+                self._step, dones = buffer.pos + row, self._outcome[2]
+                self._note_episode_ends(dones, infos)
+                after_step()
+
+    def _require_usable(self, outputs: Tree) -> None:
+        """A bad observation is tolerated only if the policy has made finite outputs of it."""
+        if self._check.tolerated is not None and not looks_finite(outputs):
+            require_finite("observation", self._model._last_obs, self._model.num_timesteps)
+
+    def _report(self, stepped: np.ndarray | None) -> None:
+        """Check the latest step's outcome, and pass on the episodes in its infos."""
+        model, (observations, rewards, dones, infos) = self._model, self._outcome
+        if self._check.normalizer is not None or not looks_finite(observations):
+            self._check.step(observations, rewards, model.num_timesteps)
+        model._update_info_buffer(infos, dones)
+        if self._episodes is not None:
+            self._episodes.observe(model.num_timesteps, rewards, dones, infos, stepped)
+
     def _note_episode_ends(self, dones: np.ndarray, infos: Any) -> None:
         model = self._model
-        for env in np.flatnonzero(dones).tolist():
+        for env in np.asarray(dones).nonzero()[0].tolist():
             final = infos[env].get("terminal_observation")
             if final is not None and self._details.is_for_variant:
                 copy = tree_map(np.array, self._translation.to_policy(final))
@@ -174,6 +266,21 @@ class HostCollector:
 
 def _same_bytes(one: np.ndarray, other: Any) -> bool:
     return one.tobytes() == np.asarray(other).tobytes()
+
+
+def _has_own_info_buffer(model: Model) -> bool:
+    """Whether the user has replaced the method to which SB3 gives each step's infos."""
+    method = model._update_info_buffer
+    return not (ismethod(method) and isfunction(method.__func__)) or is_patch(method.__func__)
+
+
+def _clipping(model: Model, n_envs: int) -> Callable[[np.ndarray], np.ndarray] | None:
+    """A quicker `_within_bounds`, for as long as the bounds stay as they are. NumPy is slow to broadcast."""
+    space = model.action_space
+    if not isinstance(space, spaces.Box) or model.policy.squash_output:
+        return None
+    low, high = space.low[None].repeat(n_envs, 0), space.high[None].repeat(n_envs, 0)
+    return lambda actions: np.minimum(np.maximum(actions, low), high)
 
 
 def _within_bounds(model: Model, actions: np.ndarray) -> np.ndarray:

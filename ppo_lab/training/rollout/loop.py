@@ -15,7 +15,10 @@ from ppo_lab.training.model import Model
 from ppo_lab.training.rollout.buffer import Buffer
 from ppo_lab.training.rollout.callbacks import Locals, is_idle
 from ppo_lab.training.rollout.values import bootstrap
-from ppo_lab.utils.trees import Tree
+from ppo_lab.utils.trees import Tree, quick_view
+
+# For fewer steps than this, preparing to take them at once costs more than it saves.
+_FEWEST_AT_ONCE = 7
 
 
 class Collector(Protocol):
@@ -29,6 +32,12 @@ class Collector(Protocol):
 
     def commit(self) -> None:
         """Finish storing the step, once the callback has seen it."""
+
+    def run(self, steps: int, after_step: Callable[[], None]) -> None:
+        """After a `commit`, take up to so many more whole steps, with as little Python as it can. It may take none.
+
+        It counts them in `num_timesteps`. It calls `after_step` after those that may have cut an episode.
+        """
 
     def dones(self) -> np.ndarray:
         """(n_envs,) booleans: which episodes ended at the last step."""
@@ -104,9 +113,16 @@ class RolloutLoop:
         buffer.is_deferring, buffer.lacks_values = context.defers_values, not context.values_with_acting
         # Final observations wait for a batch to fill only if the values may. A device's are not counted on the host.
         most_waiting = context.chunk_size if context.defers_values else 0 if buffer.holds_tensors else 1
+        is_unattended = not (self._has_callback or context.is_watched)
+
+        def after_step() -> None:
+            if len(buffer.truncations) >= most_waiting:
+                bootstrap(buffer, self._engines)
+
         try:
             while True:
-                if model.use_sde and model.sde_sample_freq > 0 and buffer.pos % model.sde_sample_freq == 0:
+                redraws = model.use_sde and model.sde_sample_freq > 0
+                if redraws and buffer.pos % model.sde_sample_freq == 0:
                     model.policy.reset_noise(buffer.n_envs)
                 model.num_timesteps += collector.step(self._rule.active)
                 if self._has_callback and not self._call_back():
@@ -114,8 +130,11 @@ class RolloutLoop:
                 if context.is_watched:
                     self._engines.follow_changes()
                 collector.commit()
-                if len(buffer.truncations) >= most_waiting:
-                    bootstrap(buffer, self._engines)
+                after_step()
+                if is_unattended:  # up to the next step at which the rule or gSDE has a say
+                    free = self._rule.n_steps - buffer.pos
+                    if (free := min(free, -buffer.pos % model.sde_sample_freq) if redraws else free) >= _FEWEST_AT_ONCE:
+                        collector.run(free, after_step)
                 if buffer.pos >= self._rule.n_steps and self._rule.stops_after(buffer.pos, collector.dones):
                     return True
         finally:
@@ -143,7 +162,9 @@ class RolloutLoop:
         ended = np.count_nonzero(model._last_episode_starts)
         model.logger.record("rollout/rows", buffer.pos)
         model.logger.record("rollout/cut_fraction", 1 - ended / buffer.n_envs)
-        model.logger.record("rollout/valid_fraction", int(buffer.valid.sum()) / (buffer.pos * buffer.n_envs))
+        model.logger.record(
+            "rollout/valid_fraction", int(quick_view(buffer.valid).sum()) / (buffer.pos * buffer.n_envs)
+        )
 
     def _call_back(self) -> bool:
         self._locals.update(self._collector.locals())

@@ -11,6 +11,9 @@ import numpy as np
 class Episodes(Protocol):
     """A log of episodes."""
 
+    adds_up_rewards: bool
+    """Whether it must see every step, and not only those at which an episode ends."""
+
     def observe(
         self,
         timesteps: int,

@@ -1,5 +1,6 @@
 """The rollout buffer of tensor environments: the same fields, as tensors that stay on the device."""
 
+from operator import itemgetter, methodcaller
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ from ppo_lab.maths import explained_variance
 from ppo_lab.training.model import Model
 from ppo_lab.training.rollout.buffer import Buffer, Truncations
 from ppo_lab.training.rollout.device_step import DeviceRolloutStep
-from ppo_lab.utils.trees import Tree, leaves, take, tree_map
+from ppo_lab.utils.trees import Tree, leaves, quick_view, take, tree_map
+
+_FLATTEN = methodcaller("flatten", 0, 1)
 
 
 class TensorBuffer(Buffer):
@@ -33,8 +36,8 @@ class TensorBuffer(Buffer):
     def reset(self) -> None:
         self._forget_rollout()
         self.pos, self.full = 0, False
-        for name, stored in (self._storage or {}).items():
-            setattr(self, name, tree_map(lambda leaf: leaf, stored))
+        if self._storage is not None:
+            vars(self).update(self._storage, observations=tree_map(lambda leaf: leaf, self._storage["observations"]))
 
     def open(self, max_steps: int, usual_count: int | None, first: Tree) -> None:
         self._forget_rollout()
@@ -48,6 +51,8 @@ class TensorBuffer(Buffer):
             self._storage = {"observations": observed} | {
                 name: self._zeros(field.shape, getattr(torch, field.dtype)) for name, field in self.fields.items()
             }
+            self._flat_storage = {name: tree_map(_FLATTEN, stored) for name, stored in self._storage.items()}
+            self._all_samples = torch.arange(max_steps * self.n_envs, device=self.device)
         self.usual_count, self._bootstrapped_steps = usual_count, 0
         self.reset()
         self.valid.fill_(True)
@@ -83,14 +88,17 @@ class TensorBuffer(Buffer):
 
     def set_advantages(self, advantages: Tensor, returns: Tensor) -> None:
         super().set_advantages(advantages, returns)
-        self.advantages, self.returns = (self._stored(name)[: self.buffer_size] for name in ("advantages", "returns"))
+        self.advantages = self._stored("advantages")[: self.buffer_size]
+        self.returns = self._stored("returns")[: self.buffer_size]
 
     def flatten(self, upload: bool = True) -> FlatRollout:
-        fields = {name: tree_map(lambda leaf: leaf.flatten(0, 1), self._stored(name)) for name in self._in_update()}
-        fields |= self._flat_extras(self.device, upload)
+        for name in (names := self._in_update()):
+            self._stored(name)
+        fields = {name: self._flat_storage[name] for name in names} | self._flat_extras(self.device, upload)
         valid = self._stored("valid")[: self.buffer_size]
         if "lstm_states" not in fields:
-            return self._flat_rollout(fields, valid.flatten().nonzero().flatten())
+            is_whole = self.buffer_size == self.max_steps and quick_view(valid).all()
+            return self._flat_rollout(fields, self._all_samples if is_whole else valid.flatten().nonzero().flatten())
         envs, steps = valid.T.nonzero(as_tuple=True)  # sequences need the samples environment by environment
         return self._flat_rollout(fields, steps * self.n_envs + envs)
 
@@ -101,9 +109,8 @@ class TensorBuffer(Buffer):
         return [] if all(torch.is_tensor(field) and field.data_ptr() in addresses for field in fields) else None
 
     def explained_variance(self) -> float:
-        valid, values, returns = (self._stored(name)[: self.buffer_size] for name in ("valid", "values", "returns"))
-        if values.is_cpu:  # NumPy is several times quicker on so few numbers
-            valid, values, returns = valid.numpy(), values.numpy(), returns.numpy()
+        stored = map(quick_view, map(self._stored, ("valid", "values", "returns")))
+        valid, values, returns = map(itemgetter(slice(self.buffer_size)), stored)
         return explained_variance(*((values, returns) if valid.all() else (values[valid], returns[valid])))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -116,9 +123,9 @@ class TensorBuffer(Buffer):
         start, self._bootstrapped_steps = self._bootstrapped_steps, self.pos
         if self._step is None or not self._step.time_limit or start == self.pos:
             return None
-        steps, envs, finals = self._step.truncations(start, self.pos)
-        if not len(steps):
+        if not self._step.has_truncations(start, self.pos):
             return None
+        steps, envs, finals = self._step.truncations(start, self.pos)
         return Truncations(steps, envs, self._bootstrap_gamma, self._step.inputs_after(steps, envs, finals))
 
     def _converted(self, tensor: Tensor) -> Any:
@@ -134,6 +141,10 @@ class TensorBuffer(Buffer):
     def _stored(self, name: str) -> Tree:
         """A field's whole storage. If a callback has replaced the field, its new contents are copied in first."""
         assert self._storage is not None
+        stored, field = self._storage[name], vars(self)[name]
+        is_whole = type(field) is type(stored) is Tensor and field.shape == stored.shape
+        if is_whole and field.data_ptr() == stored.data_ptr() and self.buffer_size == self.max_steps:
+            return stored
 
         def copy_in(slot: Tensor, field: Any) -> None:
             field = torch.as_tensor(field)

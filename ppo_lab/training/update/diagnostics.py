@@ -14,11 +14,12 @@ from ppo_lab.fields import FlatRollout
 from ppo_lab.policy.actor_critic import ActorCritic
 from ppo_lab.training.model import Model
 from ppo_lab.utils.memory import upload
-from ppo_lab.utils.trees import Inputs, tree_map
+from ppo_lab.utils.trees import Inputs, leaves, tree_map
 
 # Dormant units are counted at the last update and once in this many gradient steps, on up to this many samples.
 _DORMANT_EVERY, _DORMANT_SAMPLES = 512, 256
 _DORMANT_BELOW = 0.025
+_FEW_INPUTS = 2**17
 _ACTIVATIONS = (
     *(nn.ReLU, nn.LeakyReLU, nn.PReLU, nn.ELU, nn.CELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.Softplus, nn.Hardswish),
     *(nn.ReLU6, nn.Tanh, nn.Sigmoid),
@@ -52,6 +53,10 @@ def _dormant_units(networks: ActorCritic, inputs: Inputs) -> Iterator[Tensor]:
     """Booleans for the units behind each activation layer of the actor and the critic."""
     seen: list[tuple[nn.Module, Tensor]] = []
     with ExitStack() as hooks, networks.evaluating():
+        # After work of their own, torch's threads would spin for milliseconds, on the cores that our kernels need.
+        if sum(leaf.numel() for leaf in leaves(inputs)) <= _FEW_INPUTS:
+            hooks.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
         for module in networks.modules:
             if isinstance(module, _ACTIVATIONS):
                 hooks.enter_context(module.register_forward_hook(lambda own, _, out: seen.append((own, out.float()))))

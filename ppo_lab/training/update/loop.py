@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import filterfalse, zip_longest
-from typing import Any
+from itertools import chain, filterfalse, zip_longest
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,13 +20,16 @@ from ppo_lab.training.update.rollouts import UpdateRollout
 from ppo_lab.variant.combined import CombinedVariant
 from ppo_lab.variant.phase import ACTOR_TERMS, Phase
 
+# The most sample indices that are shuffled ahead.
+_MOST_INDICES = 2**17
+_MINIBATCHES = attrgetter("minibatches")
 
-@dataclass
-class Epoch:
+
+class Epoch(NamedTuple):
     """The statistics of one epoch's minibatches, and the name of each entry."""
 
     names: list[str]
-    minibatches: list[Any] = field(default_factory=list)
+    minibatches: list[Any]
     """A vector for each minibatch. After the entries in `STATS` it may be short, or NaN where a name was not logged."""
 
 
@@ -45,14 +49,14 @@ def summarize(epochs: Sequence[Epoch], terms: frozenset[str]) -> dict[str, float
     As in SB3, the KL is over the last epoch only, and the loss is the last minibatch's.
     """
     # In plain Python: this runs after every epoch for some variants, on so few numbers that NumPy would be slower.
-    minibatches = [vector.tolist() for epoch in epochs for vector in epoch.minibatches]
+    minibatches = map(np.ndarray.tolist, chain.from_iterable(map(_MINIBATCHES, epochs)))
     columns = list(zip_longest(*minibatches, fillvalue=math.nan))
     columns[KL], columns[LOSS] = columns[KL][-len(epochs[-1].minibatches) :], columns[LOSS][-1:]
     shown = [index for term, index in STAT_OF_TERM.items() if term in terms]
     shown += [KL, CLIP_FRACTION, LOSS] if terms & ACTOR_TERMS else [LOSS]
     logged: dict[str, list[float]] = {}
     start = 0
-    for epoch in epochs:
+    for epoch in epochs if len(columns) > len(STATS) else ():
         for name, column in zip(epoch.names[len(STATS) :], columns[len(STATS) :], strict=False):
             logged.setdefault(name, []).extend(filterfalse(math.isnan, column[start : start + len(epoch.minibatches)]))
         start += len(epoch.minibatches)
@@ -77,7 +81,7 @@ class PhaseRun:
     @property
     def gradient_steps(self) -> int:
         """The minibatch at which `target_kl` stopped the phase took no step."""
-        return sum(len(epoch.minibatches) for epoch in self.epochs) - (self.stopped_at_kl is not None)
+        return sum(map(len, map(_MINIBATCHES, self.epochs))) - (self.stopped_at_kl is not None)
 
 
 def run_phase(
@@ -101,12 +105,14 @@ def run_phase(
             break
         update_step, done = engines.update_step(inputs), len(run.epochs)
         try:
-            run_epoch(run, inputs.samples, update_step, group, follow_edits)
             # Keep the same update step, unless other code has to run between the epochs, or has edited the samples.
-            while not (run.is_over or hooked or run.phase.refresh_advantages):
+            last = done + 1 if hooked or run.phase.refresh_advantages else run.phase.n_epochs
+            while True:
+                run_epochs(run, last - len(run.epochs), inputs.samples, update_step, group, follow_edits)
+                if len(run.epochs) == last or run.is_over:
+                    break
                 if run.phase.data is None and rollout.samples() is not inputs.samples:
                     break
-                run_epoch(run, inputs.samples, update_step, group, follow_edits)
         finally:
             run.clip_sums.append(update_step.finish())
         if update_step.is_captured and (reason := next(filter(None, group.gather(update_step.disagreement())), None)):
@@ -121,26 +127,46 @@ def run_phase(
     return run
 
 
-def run_epoch(
-    run: PhaseRun, samples: FlatRollout, update_step: UpdateStep, group: Ranks, follow_edits: Callable[[], None] | None
+def run_epochs(
+    run: PhaseRun,
+    most: int,
+    samples: FlatRollout,
+    update_step: UpdateStep,
+    group: Ranks,
+    follow_edits: Callable[[], None] | None,
 ) -> None:
-    """One pass over the samples, whose statistics are added to `run`. It ends early if the KL exceeds the target."""
-    target_kl = run.phase.target_kl
+    """One pass over the samples, or up to `most` if they can go in one call. Their statistics are added to `run`.
+
+    It ends early if the KL exceeds the target.
+    """
+    limit = None if run.phase.target_kl is None else 1.5 * run.phase.target_kl
     size, total = samples.minibatches(run.phase.batch_size)
-    order = update_step.order(samples.shuffled(total))
-    epoch = Epoch(update_step.names)
-    for start in range(0, total, size):
+    at_once = update_step.epochs_at_once(size, limit is not None) if group.size == 1 else 0
+    # Epochs are shuffled ahead only if all of them will run, in minibatches of one size.
+    count = 1 if limit is not None or total % size else int(max(1, min(most, at_once, _MOST_INDICES // total)))
+    order = update_step.order(samples.shuffled(total, count))
+    minibatches: list[Any] = []
+    is_stopped = False
+    if at_once:
+        if follow_edits is not None:
+            follow_edits()
+        minibatches, is_stopped = update_step.take_steps(order[: len(order) // size * size].reshape(-1, size), limit)
+    for start in () if is_stopped else range(len(minibatches) * size, len(order), size):
         if follow_edits is not None:
             follow_edits()
         stats = update_step.gradient(order[start : start + size])
         if group.size > 1:  # the statistics are averaged too, so that `target_kl` stops all ranks together
             group.average([*update_step.grads(), torch.as_tensor(stats)[: len(STATS)]])
-        epoch.minibatches.append(stats)
-        if target_kl is not None and (kl := np.float32(float(stats[KL]))) > 1.5 * target_kl:
-            run.stopped_at_kl = float(kl)
+        minibatches.append(stats)
+        if is_stopped := limit is not None and bool(np.float32(float(stats[KL])) > limit):
             break
         update_step.apply()
-    run.epochs.append(epoch)
+    if is_stopped:
+        run.stopped_at_kl = float(minibatches[-1][KL])
+    steps = len(minibatches) // count
+    run.epochs += [
+        Epoch(update_step.names, minibatches[start : start + steps]) for start in range(0, count * steps, steps)
+    ]
 
 
 def after_epoch(phase: Phase, epoch: Epoch, variant: CombinedVariant, group: Ranks) -> Phase:

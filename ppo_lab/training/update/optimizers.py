@@ -65,7 +65,8 @@ class PhaseOptimizers:
         of_variant = set(variant_parameters)
         if "variant" in self._loaded:
             self._migrate_held_layers(phase, policy.optimizer, of_variant)
-        return (policy.optimizer, *self._own("variant", phase, [p for p in phase.parameters if p in of_variant]))
+        own = [parameter for parameter in phase.parameters if parameter in of_variant] if of_variant else []
+        return (policy.optimizer, *self._own("variant", phase, own))
 
     def all(self, policy: ActorCriticPolicy) -> list[Optimizer]:
         """`policy.optimizer`, and every optimizer that a phase has needed so far."""

@@ -57,7 +57,7 @@ class Updater:
         policy = networks.policy
         self._main = Phase(  # PPO's single phase
             MAIN,
-            (*policy.parameters(), *self._variant_parameters),
+            (*networks.parameters, *self._variant_parameters),
             TERMS,
             policy.optimizer.param_groups[0]["lr"],
             model.n_epochs,

@@ -18,6 +18,7 @@ from torch import nn
 import ppo_lab
 from benchmarks.networks import IMAGE_SIDES, NETWORKS, Scaled
 from benchmarks.speed.item_variant import ReadsItem
+from ppo_lab.compiler.threads import ThreadPool
 from ppo_lab.engines.eager import EagerEngine
 from tests.compiler.helpers import torch_calls
 from tests.helpers import (
@@ -306,7 +307,7 @@ def test_an_observation_that_does_not_fit_never_reaches_raw_memory():
 @pytest.mark.parametrize("variant", ["ppo", "spo", "ppo_split_optim"])
 def test_the_bytes_do_not_depend_on_threads_or_their_timing(variant, monkeypatch, helpers_woken):
     def trained(threads):
-        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)  # the kernels' threads alone
+        monkeypatch.setattr(ThreadPool, "limit", threads)
         env = ppo_lab.make_env("Pendulum-v1", 700, backend="tensor")
         model = ppo_lab.PPO("MlpPolicy", env, n_steps=4, batch_size=1300, variant=variant, engine="cpu_graph", seed=0)
         helpers_woken.clear()
@@ -318,7 +319,7 @@ def test_the_bytes_do_not_depend_on_threads_or_their_timing(variant, monkeypatch
 
 
 def test_a_wide_network_steps_on_two_threads_as_eager_does(monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    monkeypatch.setattr(ThreadPool, "limit", 2)
     assert gap(*against_eager("cpu_graph", steps=64, policy_kwargs={"net_arch": [401, 333]})) < 1e-4
 
 

@@ -104,7 +104,7 @@ def test_capturing_leaves_no_trace(engine):
     assert torch.distributions.Distribution._validate_args
 
 
-def test_a_step_waits_once_and_an_update_reads_twice(monkeypatch):
+def test_a_step_waits_once_and_an_update_reads_once(monkeypatch):
     model, waits, reads = build(engine="rehearsal", **variants.ALL["split"]).learn(96), [], []
     monkeypatch.setattr(Rehearsal, "wait", lambda self: waits.append(None))
     model.learn(32)
@@ -113,7 +113,7 @@ def test_a_step_waits_once_and_an_update_reads_twice(monkeypatch):
         original = getattr(torch.Tensor, method)
         monkeypatch.setattr(torch.Tensor, method, lambda self, f=original: reads.append(f) or f(self))
     model.train()
-    assert len(reads) == 2  # its statistics, and whether the weights are still finite
+    assert len(reads) == 1  # its statistics. On a GPU, whether the weights are still finite is a second read
 
 
 def test_images_cross_to_the_device_once(monkeypatch):

@@ -66,7 +66,7 @@ def test_after_epoch_sees_every_step_of_weights_that_moved_during_the_epoch(monk
     model = build(engine="eager", variant=Looking)
     model.learn(32)
     epochs, model = len(seen), build(engine="cpu_graph", variant=Looking)
-    during(CapturedUpdateStep, "apply", [1], lambda: move(TENSORS["weights"](model), kept), monkeypatch)
+    during(CapturedUpdateStep, "take_steps", [1], lambda: move(TENSORS["weights"](model), kept), monkeypatch)
     model.learn(32)
     assert kept
     assert torch.allclose(torch.stack(seen[:epochs]), torch.stack(seen[epochs:]), atol=1e-5)
@@ -106,7 +106,7 @@ def test_no_step_is_lost_while_another_thread_is_moving_a_weight(monkeypatch):
         weight.data.copy_(stale)
 
     thread = threading.Thread(target=slow_move, args=(weight.untyped_storage(),))
-    during(FlatRollout, "shuffled", [1], lambda: thread.start() or copied.wait(), monkeypatch)
+    during(FlatRollout, "shuffled", [0], lambda: thread.start() or copied.wait(), monkeypatch)
     model.learn(32)
     thread.join()
     assert gap(model, expected) < 1e-5
