@@ -4,8 +4,10 @@ import json
 import os
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -53,11 +55,23 @@ def build(kind: Any, env: Any, workload: Workload, settings: dict[str, Any]) -> 
     return kind(env=env, seed=0, **{"policy": workload.policy} | network | settings)
 
 
+def timing_physics(spans: list[tuple[float, float]]) -> Any:
+    """A context that notes when each step of `mujoco.batch` starts and ends. That is `mj_step`, on all threads."""
+    from mujoco.batch import Batch
+
+    def step(*arguments: Any, bare: Any = Batch.step) -> None:
+        start = time.perf_counter()
+        bare(*arguments)
+        spans.append((start, time.perf_counter()))
+
+    return mock.patch.object(Batch, "step", step)
+
+
 def train(kind: Any, env: Any, workload: Workload, settings: dict[str, Any]) -> dict[str, Any]:
     """The clock is read around each update, so that no contender pays for a callback."""
     import torch
 
-    marks, values_s = [], []
+    marks, values_s, physics = [], [], []
 
     def now() -> float:
         if torch.cuda.is_initialized():
@@ -78,7 +92,8 @@ def train(kind: Any, env: Any, workload: Workload, settings: dict[str, Any]) -> 
             return go_on
 
     model = build(Timed, env, workload, settings)
-    model.learn((1 + workload.iterations) * workload.rollout)
+    with timing_physics(physics) if getattr(env.unwrapped, "is_batched", False) else nullcontext():
+        model.learn((1 + workload.iterations) * workload.rollout)
     children = children_mib()
     env.close()
     seconds, updating = marks[-1][1] - marks[0][1], sum(end - start for start, end in marks[1:])
@@ -88,6 +103,7 @@ def train(kind: Any, env: Any, workload: Workload, settings: dict[str, Any]) -> 
         "first_update_at": marks[0][1],
         "update_share": updating / seconds,
         "values_share": sum(values_s[1:]) / seconds,
+        "physics_share": sum(end - start for start, end in physics if start > marks[0][1]) / seconds,
         "step_us": 1e6 * (seconds - updating) / (workload.iterations * model.n_steps),
         "minibatch_us": 1e6 * updating / minibatches,
         "gpu_mib": torch.cuda.max_memory_reserved() / 2**20 if torch.cuda.is_initialized() else None,

@@ -70,6 +70,10 @@ WORKLOADS = {
         "CartPole-v1", 8, 100, {"n_steps": 32, "batch_size": 256, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
     ),
     "cheetah-8": Workload("HalfCheetah-v5", 8, 5, {"n_steps": 256}),
+    **{
+        f"{name.lower()}-8": Workload(f"{name}-v5", 8, 3, {"n_steps": 256}, normalize=True)
+        for name in ("Hopper", "Ant", "Humanoid")
+    },
     "cartpole-1024": Workload("CartPole-v1", 1024, 5, {"n_steps": 32, "batch_size": 4096, "n_epochs": 4}),
     "elu-4": Workload("CartPole-v1", 4, 8, {"n_steps": 256}, network="ELU"),
     "extractor-4": Workload("CartPole-v1", 4, 8, {"n_steps": 256}, network="LayerNorm"),

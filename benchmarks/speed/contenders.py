@@ -31,7 +31,8 @@ CONTENDERS = {
     **{name: ["SB3", "PPO Lab"] for name in ("elu-4", "extractor-4", "subclass-4", "gsde-4")},
     **{name: ["sb3-contrib", "PPO Lab"] for name in ("masked-4", "lstm-8", "lstm-1")},
     "pendulum-4": ["SB3", "RLtools", "PPO Lab, `sync`", "PPO Lab, `tensor`"],
-    "cheetah-8": ["SB3", "SBX", "PPO Lab"],
+    "cheetah-8": ["SB3", "SBX", "PPO Lab", "PPO Lab, `sync`"],
+    **{name: ["SB3", "PPO Lab, `sync`"] for name in ("hopper-8", "ant-8", "humanoid-8")},
     "cartpole-1024": ["SB3", "SBX", "rejax", "PPO Lab, `tensor`"],
     "pong-16": ["SB3", "SB3 on SubprocVecEnv", "PPO Lab", "PPO Lab, `workers`", "PPO Lab, `bf16`"],
 }

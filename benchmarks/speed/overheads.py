@@ -60,7 +60,10 @@ def recording(workload: str, steps: int, rounds: int) -> list[str]:
 
 
 def guarding(workload: str, steps: int) -> float:
-    """The share of a run that goes to looking for bad numbers and keeping the way back, timed call by call."""
+    """The share of a run that goes to looking for bad numbers and keeping the way back, timed call by call.
+
+    It leaves out each step's check, which is a part of the compiled call that acts.
+    """
     from timeit import repeat
 
     import ppo_lab
@@ -72,15 +75,14 @@ def guarding(workload: str, steps: int) -> float:
     start = time.perf_counter()
     model.learn(steps)
     iteration = (time.perf_counter() - start) * work.rollout / model.num_timesteps
-    seen, earned = model._last_obs, model.rollout_buffer.rewards
+    earned = model.rollout_buffer.rewards
 
     def update() -> None:
         trainer = model._lab_parts.trainer
         with trainer.divergence.guarding_rollout(model), trainer.divergence.guarding_update(model, trainer.weights()):
             looks_finite(earned)
 
-    step = median(repeat("looks_finite(seen)", number=1000, globals=locals())) / 1000
-    return (model.n_steps * step + median(repeat(update, number=100)) / 100) / iteration
+    return median(repeat(update, number=100)) / 100 / iteration
 
 
 def diagnosing(workload: str, steps: int) -> float:
@@ -102,6 +104,25 @@ def diagnosing(workload: str, steps: int) -> float:
         start = time.perf_counter()
         model.learn(steps)
     return sum(spent) / (time.perf_counter() - start)
+
+
+def calls_in_an_iteration() -> str:
+    """On `cartpole-8` with tensors, in an iteration that has no check of the graphs."""
+    from collections import Counter
+
+    import ppo_lab
+
+    work, events = WORKLOADS["cartpole-8"], Counter[str]()
+    env = ppo_lab.make_env(work.env, work.n_envs, backend="tensor")
+    model = ppo_lab.PPO("MlpPolicy", env, seed=0, device="cpu", **work.settings).learn(10 * work.rollout)
+    counts = []
+    for iterations in (1, 11):  # the difference leaves out what `learn` does once
+        sys.setprofile(lambda frame, event, _: events.update([event]))
+        model.learn(iterations * work.rollout, reset_num_timesteps=False)
+        sys.setprofile(None)
+        counts.append((events.pop("call"), events.pop("c_call")))
+    python, built_in = ((long - short) / 10 for short, long in zip(*counts, strict=True))
+    return f"{python:,.0f} of Python functions, and {built_in:,.0f} of built-in ones"
 
 
 def seconds_per_run(variant: str) -> float:
@@ -135,6 +156,7 @@ def main() -> None:
         ("`ppo-lab train --help`", f"{median(command_seconds('train', '--help') for _ in range(5)):.2f} s"),
         ("starting and ending a run of a sweep", f"{seconds_per_run('ppo'):.2f} s"),
         ("the same with captures, for `ppo_layer_norm`", f"{seconds_per_run('ppo_layer_norm'):.2f} s"),
+        ("calls in an iteration of `cartpole-8` on `tensor`", measure({}, "calls_in_an_iteration")),
     ]
     for workload in ("cartpole-1", "cartpole-8"):
         terminal = {"TTY_COMPATIBLE": "1", "TERM": "xterm"}

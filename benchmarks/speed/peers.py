@@ -47,6 +47,9 @@ def rows(workload: str, runs: Runs) -> list[list[str]]:
         row = [f"`{workload}`", name, spread([result["rate"] for result in results]), "", "", "", "", ""]
         if name in OURS:
             row[3] = ", ".join(f"{middle(results) / middle(runs[peer]):.1f} {peer}" for peer in PEERS if peer in runs)
+        if results[0].get("physics_share"):
+            cost = median(1 / (each["physics_share"] + each["update_share"]) for each in results)
+            row[3] += f"; {cost:.2f} the cost of `mj_step` and the update"
         if name != ALONE:
             row[4:7] = (
                 str(results[0]["threads"]),

@@ -8,7 +8,7 @@ from benchmarks.speed.contenders import CONTENDERS, our_rows, request_for
 from benchmarks.speed.turns import Contender, Schedule
 from benchmarks.workloads import WORKLOADS
 
-# Five minutes leave each of 13 workloads 23 s. Two starts take about 10 s, and the turns about 5 s.
+# For each workload, two starts take about 10 s, and the turns about 5 s.
 SCHEDULE = Schedule(turns=7, turn_seconds=0.25, budget_seconds=4)
 # One minibatch an epoch, at the same work for each step.
 PONG_STEPS = 16
