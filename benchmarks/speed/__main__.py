@@ -14,15 +14,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--against", metavar="COMMIT", help="race an earlier commit by turns, in place of the peers")
     parser.add_argument("--quick", action="store_true", help="race one row of each workload, in a few turns")
     parser.add_argument("--peers", default=".venv-peers/bin/python", help="the Python that has the peers")
-    parser.add_argument("--repeats", type=int, help="rounds of every workload, beside the peers")
     args = parser.parse_intermixed_args(arguments)
     if args.against is None and not args.quick:
         if args.threads:
             parser.error("--threads needs --quick or --against. The full benchmark tries one thread and all.")
-        peers.run(args.workloads, args.repeats, args.peers)
+        peers.run(args.workloads, args.peers)
         return 0
-    if args.repeats:
-        parser.error("--repeats does not go with --quick or --against, which take turns.")
     source = None if args.against is None else against.source_or_exit(parser, args.against)
     return (quick.run if args.quick else against.run)(source, args.workloads, args.threads or cores())
 

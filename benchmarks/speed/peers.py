@@ -1,66 +1,70 @@
 """Whole training on a CPU, beside the peers. Rewrites the table and the chart in the docs.
 
-Each contender runs in its own process. The first round tries one thread and all, and later rounds keep the better.
+All the contenders of a workload take turns. Each has the quicker of one thread and all, which a short race decides.
 """
 
-import os
 import sys
 from collections.abc import Sequence
-from operator import itemgetter
-from statistics import median
-from typing import Any
+from contextlib import ExitStack
 
-from benchmarks.common import ROOT, in_own_process, publish, published, spread, table
-from benchmarks.speed.contenders import ALONE, CONTENDERS, OURS, PEERS, request_for
+from benchmarks.common import ROOT, cores, publish, published, spread, table
+from benchmarks.speed.contenders import ALONE, CONTENDERS, OURS, PEERS, our_rows, request_for
+from benchmarks.speed.turns import Contender, Result, Schedule, Side, median_ratio, take_turns, warm
 
-# Our run of `cartpole-8` is timed for under a second, so its rate varies the most.
-REPEATS = dict.fromkeys(CONTENDERS, 3) | {"cartpole-8": 9}
-Runs = dict[str, list[dict[str, Any]]]
-
-
-def time_once(workload: str, name: str, threads: int, peers: str) -> dict[str, Any]:
-    python, request = peers if name in PEERS else sys.executable, request_for(workload, name, threads)
-    result = in_own_process("benchmarks.measure", python, {"JAX_PLATFORMS": "cpu"}, **request)
-    return result | {"threads": threads}
+HEADER = (
+    *("workload", "", "steps/s, median (range)", "times", "threads"),
+    *("s to first update", "peak MiB", "% collect / values / update"),
+)
+_FOR_THREADS = Schedule(turns=7, turn_seconds=0.25, budget_seconds=4)
+_SECONDS_A_SIDE = 10
 
 
-def race(workload: str, repeats: int, peers: str) -> Runs:
-    counts = sorted({1, os.cpu_count() or 1})
-    counts = counts[-1:] if workload == "pong-16" else counts  # convolutions gain from every core
-    runs: Runs = {}
-    for _ in range(repeats):
-        for name in (*CONTENDERS[workload], ALONE):
-            tried = [runs[name][0]["threads"]] if name in runs else [1] if name == ALONE else counts
-            best = max((time_once(workload, name, threads, peers) for threads in tried), key=itemgetter("rate"))
-            runs.setdefault(name, []).append(best)
-            print(f"{workload}, {name}: {best['rate']:,.0f} steps/s", file=sys.stderr, flush=True)
-    return runs
+def race(workload: str, peers: str) -> dict[str, tuple[int, Result]]:
+    """Each contender's number of threads, and its result."""
+    with ExitStack() as stack:
+        sides = {name: _on_best_threads(workload, name, peers, stack) for name in (*CONTENDERS[workload], ALONE)}
+        schedule = Schedule(budget_seconds=_SECONDS_A_SIDE * len(sides), min_turns=5)
+        rates = take_turns([side.take_turn for _, side in sides.values()], schedule)
+        return {
+            name: (count, side.finish(own)) for (name, (count, side)), own in zip(sides.items(), rates, strict=True)
+        }
 
 
-def middle(results: list[dict[str, Any]], key: str = "rate") -> float:
-    return median(result[key] for result in results)
+def _on_best_threads(workload: str, name: str, peers: str, stack: ExitStack) -> tuple[int, Side]:
+    def start(threads: int) -> tuple[int, Side]:
+        python = peers if name in PEERS else sys.executable
+        return threads, Side(Contender(request_for(workload, name, threads), python=python), stack)
+
+    if name == ALONE or cores() == 1:
+        return start(1)
+    if workload == "pong-16":  # convolutions gain from every core
+        return start(cores())
+    one, many = start(1), start(cores())
+    rates = take_turns([one[1].take_turn, many[1].take_turn], _FOR_THREADS)
+    best, other = (one, many) if median_ratio(*rates) >= 1 else (many, one)
+    other[1].finish([])
+    return best
 
 
-def rows(workload: str, runs: Runs) -> list[list[str]]:
-    found = []
-    for name, results in runs.items():
-        row = [f"`{workload}`", name, spread([result["rate"] for result in results]), "", "", "", "", ""]
+def rows(workload: str, results: dict[str, tuple[int, Result]]) -> list[list[str]]:
+    found, peers = [], {name: results[name][1].rates for name in PEERS if name in results}
+    for name, (threads, result) in results.items():
+        row, shares = [f"`{workload}`", name, spread(result.rates), "", "", "", "", ""], result.shares
         if name in OURS:
-            row[3] = ", ".join(f"{middle(results) / middle(runs[peer]):.1f} {peer}" for peer in PEERS if peer in runs)
-        if results[0].get("physics_share"):
-            cost = median(1 / (each["physics_share"] + each["update_share"]) for each in results)
-            row[3] += f"; {cost:.2f} the cost of `mj_step` and the update"
+            row[3] = ", ".join(f"{_short(median_ratio(result.rates, rates))} {peer}" for peer, rates in peers.items())
+        if "physics" in shares:
+            row[3] += f"; {1 / (shares['physics'] + shares['update']):.2f} the cost of `mj_step` and the update"
         if name != ALONE:
-            row[4:7] = (
-                str(results[0]["threads"]),
-                f"{middle(results, 'first_update_s'):.1f}",
-                f"{middle(results, 'peak_mib'):.0f}",
-            )
-        if "update_share" in results[0]:
-            values, update = middle(results, "values_share"), middle(results, "update_share")
+            row[4:7] = str(threads), f"{result.first_update_s:.1f}", f"{result.peak_mib:.0f}"
+        if shares:
+            values, update = shares["values"], shares["update"]
             row[7] = " / ".join(f"{100 * share:.0f}" for share in (1 - values - update, values, update))
         found.append(row)
     return found
+
+
+def _short(ratio: float) -> str:
+    return f"{ratio:.{1 if ratio >= 2 else 2}f}"
 
 
 def chart(rows: list[list[str]]) -> None:
@@ -86,25 +90,13 @@ def chart(rows: list[list[str]]) -> None:
     figure.savefig(ROOT / "docs" / "speed.png", dpi=110)
 
 
-def run(workloads: Sequence[str], repeats: int | None, peers: str) -> None:
+def run(workloads: Sequence[str], peers: str) -> None:
     """`peers` is the Python that has them. The table's rows for other workloads stay."""
-    time_once("cartpole-8", "PPO Lab", 2, peers)  # compiles the kernels
-    races = {name: race(name, repeats or REPEATS[name], peers) for name in workloads}
-    header = [
-        "workload",
-        "",
-        "steps/s, median (range)",
-        "times",
-        "threads",
-        "s to first update",
-        "peak MiB",
-        "% collect / values / update",
-    ]
-    kept = published("speed")
-    found = [
-        row
-        for name in CONTENDERS
-        for row in (rows(name, races[name]) if name in races else [old for old in kept if old[0] == f"`{name}`"])
-    ]
-    publish("speed", table(header, found))
-    chart(found)
+    warm(Contender(request_for(workload, name, cores())) for workload in workloads for name in our_rows(workload))
+    found = {name: [row for row in published("speed") if row[0] == f"`{name}`"] for name in CONTENDERS}
+    for workload in workloads:
+        found[workload] = rows(workload, race(workload, peers))
+        print(table(HEADER, found[workload]), end="\n\n", file=sys.stderr, flush=True)
+    everything = [row for each in found.values() for row in each]
+    publish("speed", table(HEADER, everything))
+    chart(everything)

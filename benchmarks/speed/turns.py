@@ -1,4 +1,4 @@
-"""Races two contenders in short turns, each in a process of its own that waits while the other trains.
+"""Races contenders in short turns, each in a process of its own that waits while another trains.
 
 A shared machine's speed can drift by a third within a minute, but little between two neighbouring turns. So the result
 is the median of the turns' ratios, not the ratio of two whole runs.
@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 from typing import IO, Any, NamedTuple
@@ -27,6 +27,7 @@ class Contender(NamedTuple):
     """The keywords of `benchmarks.speed.side.train`."""
     source: Path = ROOT
     """The folder that holds its `ppo_lab` and `variants`."""
+    python: str = sys.executable
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Schedule:
     turn_seconds: float = 0.5
     """A turn is as many whole iterations as it takes to reach this time, and at least one."""
     budget_seconds: float = 20
-    """Once both sides together have trained this long, and have had `min_turns`, no further turn starts."""
+    """Once all sides together have trained this long, and have had `min_turns`, no further turn starts."""
     min_turns: int = 3
 
 
@@ -51,13 +52,15 @@ class Result:
     """By stage. SB3 has none."""
     files: list[str]
     """Of the modules of `ppo_lab` and the variants that were loaded."""
+    shares: dict[str, float] = field(default_factory=dict)
+    """The part of its turns that went to the "values", the "update" and, in batched MuJoCo, the "physics"."""
 
 
 def race(first: Contender, second: Contender, schedule: Schedule) -> tuple[Result, Result]:
     """Raises RuntimeError if a side fails, or has loaded another source's code."""
     with ExitStack() as stack:
         # The second starts once the first is waiting, so that neither slows the other's start.
-        sides = [_Side(contender, stack) for contender in (first, second)]
+        sides = [Side(contender, stack) for contender in (first, second)]
         rates = take_turns([side.take_turn for side in sides], schedule)
         return sides[0].finish(rates[0]), sides[1].finish(rates[1])
 
@@ -80,12 +83,16 @@ def take_turns(
 def warm(contenders: Iterable[Contender]) -> None:
     """Fill the caches of kernels and of bytecode, with one process for each source."""
     by_source: dict[Path, list[dict[str, Any]]] = {}
-    for request, source in contenders:
+    for request, source, _ in contenders:
         if request["contender"] == "ours":
             by_source.setdefault(source, []).append(request)
     for source, requests in by_source.items():
-        with _process({"warm": requests}, source, subprocess.DEVNULL) as process:
+        with _process(Contender({"warm": requests}, source), subprocess.DEVNULL) as process:
             process.wait()
+
+
+def median_ratio(rates: Sequence[float], baseline: Sequence[float]) -> float:
+    return median(rate / other for rate, other in zip(rates, baseline, strict=True))
 
 
 def ratio_text(rates: Sequence[float], baseline: Sequence[float]) -> str:
@@ -109,14 +116,14 @@ def foreign_files(files: Iterable[str], source: Path) -> list[str]:
     return [file for file in files if not any(map(Path(file).resolve().is_relative_to, own))]
 
 
-class _Side:
+class Side:
     """A contender's process, which has done its first update. It ends with `stack`."""
 
     def __init__(self, contender: Contender, stack: ExitStack) -> None:
         self._source = contender.source
         self._errors = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
         start = time.perf_counter()
-        self._process = stack.enter_context(_process(contender.request, contender.source, self._errors))
+        self._process = stack.enter_context(_process(contender, self._errors))
         self._read()
         self._first_update_s = time.perf_counter() - start
 
@@ -141,11 +148,12 @@ class _Side:
 
 
 @contextmanager
-def _process(request: dict[str, Any], source: Path, errors: IO[str] | int) -> Iterator[subprocess.Popen[bytes]]:
-    """The process works in `source`, since a file in ./variants hides the built-in variant of the same name."""
+def _process(contender: Contender, errors: IO[str] | int) -> Iterator[subprocess.Popen[bytes]]:
+    """The process works in the source, since a file in ./variants hides the built-in variant of the same name."""
+    request, source, python = contender
     env = child_environment() | {"PYTHONPATH": os.pathsep.join(map(str, (source, ROOT)))}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # or an unpacked commit would compile its modules at every start
-    command = [sys.executable, "-m", "benchmarks.speed.side", json.dumps(request)]
+    command = [python, "-m", "benchmarks.speed.side", json.dumps(request)]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors, "bufsize": 0}
     with subprocess.Popen(command, cwd=source, env=env, **pipes) as process:
         try:

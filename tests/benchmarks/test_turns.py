@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from benchmarks.speed import __main__ as speed
-from benchmarks.speed import against, quick
+from benchmarks.speed import against, peers, quick
 from benchmarks.speed.commits import unpack
 from benchmarks.speed.contenders import CONTENDERS
 from benchmarks.speed.turns import Contender, Result, Schedule, foreign_files, race, take_turns
@@ -34,6 +34,14 @@ def test_a_row_has_the_median_of_the_turns_ratios_not_the_ratio_of_the_medians()
         "3.0 vs 4.5",
         "`cpu_graph` / `cpu_graph` / `eager` vs `eager`",
     ]
+
+
+def test_a_row_beside_the_peers_has_the_turns_ratios_and_the_cost_beside_the_physics():
+    ours = Result([1000, 4000, 9000], 3.0, 300, {}, [], {"values": 0.1, "update": 0.3, "physics": 0.5})
+    rival = Result([2000, 1000, 3000], 4.5, 400, {}, [], {"values": 0, "update": 0.75})
+    theirs, own = peers.rows("hopper-8", {"SB3": (1, rival), "PPO Lab": (2, ours)})
+    assert theirs[2:] == ["2,000 (1,000 to 3,000)", "", "1", "4.5", "400", "25 / 0 / 75"]
+    assert own[3:] == ["3.0 SB3; 1.25 the cost of `mj_step` and the update", "2", "3.0", "300", "60 / 10 / 30"]
 
 
 def test_the_sides_alternate_in_going_first():
@@ -103,6 +111,7 @@ def test_each_side_runs_its_own_package_and_variants(tmp_path):
     for source, result in zip(sources, results, strict=True):
         assert {str(source / "ppo_lab" / "__init__.py"), str(source / "variants" / "spo.py")} <= set(result.files)
         assert len(result.rates) == 2
+        assert 0 < result.shares["update"] < 1
         assert set(result.engines.values()) == {"eager"}
 
 
