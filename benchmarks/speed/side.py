@@ -90,13 +90,14 @@ def train(
             turns.spent["update"] += time.perf_counter() - start
             turns(self.num_timesteps, self)
 
-    with closing(env_for(work, backend)) as env:
-        with _timing_physics(turns.spent) if getattr(env.unwrapped, "is_batched", False) else nullcontext():
-            build(Pausing, env, work, settings or {}).learn(_ENDLESS_STEPS)
+    with closing(env_for(work, backend)) as env, _timing_physics(env, turns.spent):
+        build(Pausing, env, work, settings or {}).learn(_ENDLESS_STEPS)
 
 
-def _timing_physics(spent: dict[str, float]) -> AbstractContextManager[Any]:
+def _timing_physics(env: Any, spent: dict[str, float]) -> AbstractContextManager[Any]:
     """Adds up the time in `mujoco.batch`'s step, which is `mj_step` on all threads."""
+    if not getattr(env.unwrapped, "is_batched", False):
+        return nullcontext()
     from mujoco.batch import Batch
 
     def step(*arguments: Any, bare: Any = Batch.step) -> None:
