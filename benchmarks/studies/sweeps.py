@@ -136,10 +136,10 @@ def robots() -> None:
 def contrib() -> None:
     preset = os.path.relpath(ROOT / "benchmarks" / "studies" / "published.yml")
     rows = [(*reached(preset, f"benchmarks.{env}", 5), published) for env, published in PUBLISHED_FOR_CONTRIB.items()]
-    publish("contrib", table((*REACHED, "published"), rows))
+    publish("contrib", table((*REACHED, "published"), rows), "learning.md")
     seeds, packages = (32, *range(5)), {"sb3-contrib": sb3_contrib, "PPO Lab": ppo_lab}
     rows = [(name, *(masked_return(package, seed) for seed in seeds)) for name, package in packages.items()]
-    publish("masked", table(("seed", *map(str, seeds)), rows))
+    publish("masked", table(("seed", *map(str, seeds)), rows), "learning.md")
 
 
 def masked_return(package: Any, seed: int) -> str:
