@@ -6,6 +6,7 @@ import hashlib
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
@@ -163,9 +164,21 @@ def make_run_spec(
         name = safe_name(",".join(["+".join(found.name for found in find_variants(variant)), *words]))
     elif not name.strip(". ") or re.search(r"[/\\\x00-\x1f]", name) or len(name.encode(errors="replace")) > 255:
         raise UsageError(f"--name must be the name of one folder, not {name!r}.")
-    return RunSpec(
+    spec = RunSpec(
         settings, name, {key: value for key, value in (preset | given).items() if key != "preset"}, entry=entry
     )
+    return _with_stored_backend(spec) if "backend" not in given and preset.get("backend") == "workers" else spec
+
+
+def _with_stored_backend(spec: RunSpec) -> RunSpec:
+    """An arm that began on `sync`, before its preset named `workers`, stays one arm. The transitions are the same."""
+    for file in spec.arm_folder.glob("seed-*/config.json"):
+        with suppress(UsageError, OSError):
+            if read_config(file.parent)["settings"].get("backend") == "sync":
+                return replace(
+                    spec, settings=spec.settings | {"backend": "sync"}, given=spec.given | {"backend": "sync"}
+                )
+    return spec
 
 
 def _word(name: str, value: Any, text: Any) -> str:

@@ -131,3 +131,11 @@ def test_a_cluster_that_is_not_there_is_an_error(here):
     done = subprocess.run(isolated(sys.executable, *line.split()), capture_output=True, text=True, timeout=100)
     assert done.returncode == 2
     assert "Cannot make a connection to Ray at 127.0.0.1:6399" in done.stderr
+
+
+def test_a_stored_sweep_keeps_its_backend_when_its_preset_moves_to_workers(here, sweeps_here, capsys):
+    for more, seeds in (("", 1), (", backend: workers", 2)):
+        (here / "mine.yml").write_text(f"default: {{gamma: 0.9{more}}}")
+        assert lab(f"sweep {QUICK} --engine eager --preset mine.yml --seeds {seeds}") == 0
+    assert "1 runs to do, 1 finished already" in capsys.readouterr().out
+    assert len({config(folder)["arm"] for folder in sweeps_here}) == 1
