@@ -46,7 +46,7 @@ $(VENV)/.core: setup.cfg constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.pytest: $(VENV)/.core
-	$(INSTALL) pytest hypothesis
+	$(INSTALL) pytest hypothesis rsl-rl-lib
 	touch $@
 
 $(VENV)/.dev: setup.cfg constraints.txt | $(BIN)/python

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from benchmarks.common import children_mib, peak_mib
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import FREE_ROBOT, WORKLOADS, Workload
 
 
 def sb3_env(workload: Workload, parallel: bool = False) -> Any:
@@ -31,8 +31,13 @@ def our_env(workload: Workload, backend: str) -> Any:
     return ppo_lab.make_env(workload.env, workload.n_envs, backend=backend, seed=0, **wrapping)
 
 
-def env_for(workload: Workload, backend: str | None) -> Any:
-    """None and "subproc" are SB3's own environments. The other backends are ours."""
+def env_for(workload: Workload, backend: str | None, device: str = "cpu") -> Any:
+    """None and "subproc" are SB3's own environments. The other backends are ours. A simulator is on the `device`."""
+    if workload.env == FREE_ROBOT:
+        from benchmarks.simulators import FreeRobot
+        from ppo_lab.envs import from_rsl_rl
+
+        return from_rsl_rl(FreeRobot(workload.n_envs, device))
     return sb3_env(workload, backend == "subproc") if backend in (None, "subproc") else our_env(workload, backend)
 
 
@@ -97,7 +102,27 @@ def measure(
     if threads is not None:
         torch.set_num_threads(threads)
     work = replace(WORKLOADS[workload], **resize or {})
-    return train(algorithm_for(contender, work), env_for(work, backend), work, settings or {})
+    device = (settings or {}).get("device", "cpu")
+    if contender == "rsl_rl":
+        return time_rsl_rl(work, device)
+    return train(algorithm_for(contender, work), env_for(work, backend, device), work, settings or {})
+
+
+def rsl_rl_for(workload: Workload, device: str) -> Any:
+    from benchmarks.networks import NETWORKS
+    from benchmarks.simulators import FreeRobot, rsl_rl_runner
+
+    widths = NETWORKS[workload.network]["policy_kwargs"]["net_arch"]
+    return rsl_rl_runner(FreeRobot(workload.n_envs, device), workload.settings, widths)
+
+
+def time_rsl_rl(workload: Workload, device: str) -> dict[str, Any]:
+    """Each of its iterations ends by waiting for the device."""
+    runner = rsl_rl_for(workload, device)
+    runner.learn(1)
+    start = time.perf_counter()
+    runner.learn(workload.iterations)
+    return {"rate": workload.iterations * workload.rollout / (time.perf_counter() - start)}
 
 
 if __name__ == "__main__":

@@ -122,6 +122,7 @@ NETWORKS: dict[str, dict[str, Any]] = {
     "tanh": {},
     "ReLU": {"policy_kwargs": {"activation_fn": nn.ReLU}},
     "ELU": {"policy_kwargs": {"activation_fn": nn.ELU}},
+    "robot": {"policy_kwargs": {"activation_fn": nn.ELU, "net_arch": [128, 128, 128]}},
     "Mish": {"policy_kwargs": {"activation_fn": nn.Mish}},
     "LayerNorm": _extractor(Normed),
     "BatchNorm": _extractor(Layered, layer=lambda: nn.BatchNorm1d(64)),

@@ -66,6 +66,10 @@ gymnasium.register(
 )
 
 _SMALL_LSTM = {"lstm_hidden_size": 64, "net_arch": [64]}
+# Those of rsl_rl's locomotion runs, with the batch of 512 environments.
+ROBOT = {"n_steps": 24, "batch_size": 3072, "n_epochs": 5, "learning_rate": 1e-3, "ent_coef": 0.01, "vf_coef": 1.0}
+ROBOT |= {"max_grad_norm": 1.0, "clip_range_vf": 0.2}
+FREE_ROBOT = "FreeRobot"
 _ATARI = {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
 WORKLOADS = {
     "cartpole-1": Workload("CartPole-v1", 1, 4),
@@ -78,6 +82,7 @@ WORKLOADS = {
         for name in ("Hopper", "Ant", "Humanoid")
     },
     "cartpole-1024": Workload("CartPole-v1", 1024, 5, {"n_steps": 32, "batch_size": 4096, "n_epochs": 4}),
+    "robot-512": Workload(FREE_ROBOT, 512, 5, ROBOT, network="robot"),
     "elu-4": Workload("CartPole-v1", 4, 8, {"n_steps": 256}, network="ELU"),
     "extractor-4": Workload("CartPole-v1", 4, 8, {"n_steps": 256}, network="LayerNorm"),
     "subclass-4": Workload("CartPole-v1", 4, 8, {"n_steps": 256}, network="subclass"),

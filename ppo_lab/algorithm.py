@@ -18,12 +18,13 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.ppo.ppo import PPO as Sb3PPO
 
-from ppo_lab.construction import accepting_hybrid_actions
+from ppo_lab.construction import accepting_hybrid_actions, fit_policy_to_env
 from ppo_lab.distributed import ranks
 from ppo_lab.engines.device import device_for_engine
+from ppo_lab.envs.adapting import adapt_env
+from ppo_lab.envs.arrays import reported_episode
 from ppo_lab.envs.registry import find_spec
 from ppo_lab.envs.sync import SyncVecEnv
-from ppo_lab.envs.vector import adapt_env
 from ppo_lab.errors import UsageError, unknown
 from ppo_lab.parts import Parts
 from ppo_lab.policy.action_parts import is_hybrid
@@ -55,7 +56,8 @@ class PPO(Sb3PPO):
     """Stable-Baselines3's PPO on a faster loop. It takes all of SB3's arguments, and these keywords.
 
     `ent_coef` may also be a schedule, `policy` one of sb3-contrib's, such as "MlpLstmPolicy", and the action space a
-    `Dict` or a `Tuple`.
+    `Dict` or a `Tuple`. `env` may also be a Gymnasium `VectorEnv`, a simulator with rsl_rl's interface, or a PettingZoo
+    game.
 
     :param variant: a name, the path of a .py file, or a `Variant` class; "spo+ppo_split_optim" combines two
     :param variant_kwargs: the variant's own options
@@ -133,16 +135,18 @@ class PPO(Sb3PPO):
         warn_of_untested_version(stable_baselines3.__version__)
         given |= {name: as_number(value) for name, value in given.items() if name not in _READ_EACH_UPDATE}
         given |= {name: float(given[name]) for name in SCHEDULES if isinstance(given[name], np.generic)}
+        ranks()  # under torchrun, this picks the GPU
+        given["env"] = env = adapt_env(env)
+        given |= fit_policy_to_env(policy, env, given)
         for name in OWN_SETTINGS:
             setattr(self, name, given.pop(name))
         if isinstance(policy, str) and policy not in self.policy_aliases:
             raise unknown("policy", policy, self.policy_aliases)
         if isinstance(env, str):
             find_spec(env)
-        ranks()  # under torchrun, this picks the GPU
         self._lab_parts = Parts(PPO, CombinedVariant(variant, variant_kwargs), device)
         if defaults := self._lab_parts.variant.policy_defaults():
-            given["policy_kwargs"] = with_defaults(policy_kwargs or {}, defaults)
+            given["policy_kwargs"] = with_defaults(given["policy_kwargs"] or {}, defaults)
         given["device"] = device_for_engine(engine, device) or device
         given["_init_setup_model"] = False
         with accepting_hybrid_actions(self):
@@ -188,7 +192,7 @@ class PPO(Sb3PPO):
         options = RunOptions(checkpoint_seconds, checkpoint_steps, eval_episodes, eval_every, log_interval, tb_log_name)
         if self.env is None:
             raise UsageError("The model has no environment. Pass one to load, or call set_env.")
-        parts = self._lab_parts
+        parts, eval_env = self._lab_parts, adapt_env(eval_env)
         parts.check_ready(self)
         parts.loop().announce(print if self.verbose >= 1 else None)
         if needs_sb3s_learn(self, parts.bases(), records=run_dir is not None):
@@ -367,6 +371,13 @@ class PPO(Sb3PPO):
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return Sb3PPO._wrap_env(adapt_env(env), verbose, monitor_wrapper)
+
+    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+        """SB3 would take whatever an environment has under "episode" for a monitor's report."""
+        infos = [
+            info if "episode" not in info or reported_episode(info) else info | {"episode": None} for info in infos
+        ]
+        super()._update_info_buffer(infos, dones)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), *OWN_SETTINGS, "_lab_parts", "_last_lstm_states"]

@@ -10,13 +10,16 @@ from gymnasium import spaces
 from sb3_contrib.common.maskable.buffers import MaskableDictRolloutBuffer, MaskableRolloutBuffer
 from stable_baselines3.common.buffers import DictRolloutBuffer, RolloutBuffer
 from stable_baselines3.common.preprocessing import get_action_dim
+from stable_baselines3.common.vec_env import VecEnv
 
 from ppo_lab.engines.device import device_for_engine, prefers_cpu
-from ppo_lab.envs.tensor.vec_env import TensorVecEnv
+from ppo_lab.envs.simulator.vec_env import SimulatorVecEnv
+from ppo_lab.envs.tensor.on_device import OnDeviceVecEnv
 from ppo_lab.errors import UsageError
 from ppo_lab.policy.action_parts import flat_space, is_hybrid
-from ppo_lab.policy.building import MULTI_INPUT, PolicyBuilder, is_maskable, is_recurrent
+from ppo_lab.policy.building import ACTOR_ONLY, MULTI_INPUT, POLICIES, PolicyBuilder, is_maskable, is_recurrent, name_of
 from ppo_lab.policy.sequences import state_shape
+from ppo_lab.policy.small_images import with_extractor_that_fits
 from ppo_lab.policy.spaces import SpaceTranslation
 from ppo_lab.runs.model import WholeModel
 from ppo_lab.settings.rules import max_steps
@@ -53,6 +56,26 @@ def accepting_hybrid_actions(model: WholeModel) -> Iterator[None]:
             env.action_space = model.action_space = space
 
 
+def fit_policy_to_env(policy: Any, env: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `PPO` that follow from a simulator's groups of observations. What the user has `given` wins."""
+    base = env.unwrapped if isinstance(env, VecEnv) else None
+    if not isinstance(base, SimulatorVecEnv):
+        return {}
+    keywords, space = given["policy_kwargs"] or {}, env.observation_space
+    if keywords.get("squash_output") and base.groups:
+        raise UsageError("squash_output needs bounds on the actions, and rsl_rl's interface has none.")
+    if not isinstance(space, spaces.Dict):
+        return {}
+    found: dict[str, Any] = (
+        {"policy": name_of(MULTI_INPUT[POLICIES[policy]])} if POLICIES.get(policy) in MULTI_INPUT else {}
+    )
+    if base.groups and not given["critic_only"]:
+        found["critic_only"] = [key for key in space.spaces if key not in base.groups["actor"]]
+    if actor_only := [key for key in base.groups.get("actor", ()) if key not in base.groups["critic"]]:
+        found["policy_kwargs"] = {ACTOR_ONLY: actor_only} | keywords
+    return found
+
+
 def build_policy_and_buffer(
     model: WholeModel,
     asked_device: torch.device | str,
@@ -62,16 +85,18 @@ def build_policy_and_buffer(
 ) -> str:
     """Returns a remark on the choice of device, for the log, or "".
 
-    `sb3_setup` is SB3's `_setup_model`. For a variant that `sees_rollouts`, tensor rollouts keep each next observation.
+    `sb3_setup` is SB3's `_setup_model`. For a variant that `sees_rollouts`, tensor rollouts keep each next observation,
+    as a simulator's always do.
     """
     base = None if model.env is None else model.env.unwrapped
     device = device_for_engine(model.engine, asked_device)
-    if device is None and isinstance(base, TensorVecEnv):
+    if device is None and isinstance(base, OnDeviceVecEnv):
         device = base.device
     model.device = device or torch.device("cpu")
     steps = max_steps(model.n_steps, model.max_mult)
-    place = model.device if isinstance(base, TensorVecEnv) else torch.device("cpu")
-    extra = _observation_bytes(translation[0]) if sees_rollouts and isinstance(base, TensorVecEnv) else 0
+    place = model.device if isinstance(base, OnDeviceVecEnv) else torch.device("cpu")
+    keeps_next = isinstance(base, SimulatorVecEnv) or (sees_rollouts and isinstance(base, OnDeviceVecEnv))
+    extra = _observation_bytes(translation[0]) if keeps_next else 0
     if base is not None:  # a model that only predicts never fills its buffer
         check_rollout_memory(steps, model.n_envs, *translation[:2], place, extra)
     _build_on_translated_spaces(model, translation, sb3_setup)
@@ -105,6 +130,7 @@ def _build_on_translated_spaces(
     if is_maskable(kind) and model.rollout_buffer_class is None:  # sb3-contrib needs its own in a file
         is_dict = isinstance(translation.observation_space, spaces.Dict)
         model.rollout_buffer_class = MaskableDictRolloutBuffer if is_dict else MaskableRolloutBuffer
+    model.policy_kwargs = with_extractor_that_fits(kind, translation.observation_space, model.policy_kwargs)
     model.observation_space, model.action_space = translation[:2]
     vars(model)["policy_class"] = PolicyBuilder(kind, own[1], model.critic_only)
     try:

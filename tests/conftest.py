@@ -25,7 +25,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATH))
 torch.set_num_threads(1)
 # The GPU check must run without the extras.
 NEEDS = {"envs/remote": ("zmq", "msgspec", "pygame"), "cli/test_tune.py": ("optuna",), "export": ("onnxruntime",)}
-NEEDS |= {"envs/test_mujoco.py": ("mujoco",)}
+NEEDS |= {"envs/test_mujoco.py": ("mujoco",), "envs/test_multiagent.py": ("pettingzoo", "supersuit", "mpe2")}
+NEEDS |= {"envs/test_simulators.py": ("rsl_rl",), "envs/test_adapting.py": ("minigrid", "array_api_compat")}
 collect_ignore = [path for path, modules in NEEDS.items() if not all(map(find_spec, modules))]
 
 

@@ -1,7 +1,6 @@
 import runpy
 import shutil
 
-import gymnasium
 import numpy as np
 import pandas
 import pytest
@@ -39,15 +38,13 @@ def test_self_play_learns_to_beat_random_moves():
     assert self_play.against_random(self_play.train(40_000))["losses"] < 0.08
 
 
-def test_in_self_play_the_value_after_a_time_limit_is_the_opponents():
-    from examples import self_play
+def test_the_example_simulator_is_learnt():
+    from examples.reach import Reach
 
-    env = gymnasium.wrappers.TimeLimit(self_play.BothPlayers(), 2)
-    settings = {"n_steps": 2, "batch_size": 2, "gamma": 0.5, "gae_lambda": 1, "learning_rate": 0.0}
-    model = ppo_lab.PPO("MultiInputPolicy", env, action_masks=True, variant=self_play.ZeroSum, **settings)
-    model.policy.value_net.weight.data.zero_()
-    model.policy.value_net.bias.data.fill_(8)
-    assert model.learn(2).rollout_buffer.returns[:, 0].tolist() == [2, -4]
+    torch.manual_seed(0)
+    model = ppo_lab.PPO("MlpPolicy", Reach(), n_steps=25, batch_size=1600, n_epochs=5, learning_rate=3e-3, seed=0)
+    # Standing still earns 5 * E[exp(-3 * distance)] = 0.75.
+    assert np.mean([episode["r"] for episode in model.learn(400_000).ep_info_buffer]) > 2
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:lightning")

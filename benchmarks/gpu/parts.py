@@ -10,6 +10,7 @@ from typing import Any
 
 from benchmarks.common import ROOT, in_own_process, results_from, table, table_row
 from benchmarks.gpu import device_bound, isolated_tests
+from benchmarks.workloads import ROBOT
 from ppo_lab.engines.device import SMALL_STEP
 
 SECONDS_A_TIMING = 180
@@ -84,6 +85,24 @@ def time_replicas(report: Report, rehearse: bool) -> None:
     report.write(f"Tensor CartPole with {request['n_envs']:,} replicas: {rate:,.0f} steps/s.")
 
 
+def time_simulator(report: Report, rehearse: bool) -> None:
+    """Whole training on a simulator that costs nothing, beside rsl_rl."""
+    report.write(f"\n## Simulators\n\n{table(('environments', '', 'steps/s', 'times rsl_rl'), [])}")
+    device, graphs = ("cpu", "rehearsal") if rehearse else ("cuda", "cuda_graph")
+    n_envs, iterations = (4, 1) if rehearse else (4096, 30)
+    size = {"n_envs": n_envs, "iterations": iterations, "settings": ROBOT | {"batch_size": 6 * n_envs}}
+    rates: dict[str, float] = {}
+    for name, contender in {"rsl_rl": "rsl_rl", graphs: "ours"}.items():
+        request = {"contender": contender, "workload": "robot-512", "settings": {"device": device, "engine": graphs}}
+        try:
+            rates[name] = in_own_process("benchmarks.measure", timeout=SECONDS_A_TIMING, resize=size, **request)["rate"]
+        except RuntimeError as error:
+            report.fail(f"{name} on the free simulator", error)
+            continue
+        ratio = f"{rates[name] / rates['rsl_rl']:.1f}" if "rsl_rl" in rates else ""
+        report.write(table_row((n_envs, name, f"{rates[name]:,.0f}", ratio)))
+
+
 def find_bound(report: Report, rehearse: bool) -> None:
     header = ("width", "batch", "parameters times batch", "CPU, steps/s", "GPU, steps/s", "faster", "auto takes")
     report.write(f'\n## The bound of `device="auto"`\n\n{table(header, [])}')
@@ -132,4 +151,10 @@ def _power(size: float) -> str:
     return f"2^{math.log2(size):.1f}"
 
 
-PARTS = {"training": time_training, "tensor": time_replicas, "bound": find_bound, "tests": run_tests}
+PARTS = {
+    "training": time_training,
+    "tensor": time_replicas,
+    "simulator": time_simulator,
+    "bound": find_bound,
+    "tests": run_tests,
+}

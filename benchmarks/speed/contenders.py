@@ -10,6 +10,7 @@ PEERS: dict[str, dict[str, Any]] = {
     "rejax": {"contender": "rejax"},
     "sb3-contrib": {"contender": "sb3_contrib"},
     "RLtools": {"contender": "rltools"},
+    "rsl_rl": {"contender": "rsl_rl"},
     "SB3 on SubprocVecEnv": {"contender": "sb3", "backend": "subproc"},
 }
 ALONE = "environments alone"
@@ -34,6 +35,7 @@ CONTENDERS = {
     "cheetah-8": ["SB3", "SBX", "PPO Lab", "PPO Lab, `sync`"],
     **{name: ["SB3", "PPO Lab, `sync`"] for name in ("hopper-8", "ant-8", "humanoid-8")},
     "cartpole-1024": ["SB3", "SBX", "rejax", "PPO Lab, `tensor`"],
+    "robot-512": ["rsl_rl", "PPO Lab"],
     **{name: ["SB3", "PPO Lab"] for name in ("minatar-16", "impala-16")},
     "pong-16": ["SB3", "SB3 on SubprocVecEnv", "PPO Lab", "PPO Lab, `workers`", "PPO Lab, `bf16`"],
 }

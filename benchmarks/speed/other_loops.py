@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from benchmarks.measure import sb3_env
+from benchmarks.measure import env_for, rsl_rl_for
 from benchmarks.workloads import Workload
 
 
@@ -53,9 +53,17 @@ def rltools_loop(workload: Workload) -> Iterator[int]:
         yield iterations * workload.rollout
 
 
+def rsl_rl_loop(workload: Workload) -> Iterator[int]:
+    """Its own runner, without a log."""
+    runner = rsl_rl_for(workload, "cpu")
+    for iterations in count(1):
+        runner.learn(1)
+        yield iterations * workload.rollout
+
+
 def environments_alone(workload: Workload) -> Iterator[int]:
-    """SB3's environments under random actions."""
-    env = sb3_env(workload)
+    """SB3's environments under random actions, or a simulator through NumPy."""
+    env = env_for(workload, None)
     actions = [np.array([env.action_space.sample() for _ in range(workload.n_envs)]) for _ in range(16)]
     env.reset()
     for rounds in count(1):
@@ -66,4 +74,4 @@ def environments_alone(workload: Workload) -> Iterator[int]:
         yield rounds * len(actions) * workload.n_envs
 
 
-LOOPS = {"rejax": rejax_loop, "rltools": rltools_loop, "alone": environments_alone}
+LOOPS = {"rejax": rejax_loop, "rltools": rltools_loop, "rsl_rl": rsl_rl_loop, "alone": environments_alone}

@@ -68,6 +68,8 @@ def train(
     if contender in ("sbx", "rejax"):  # JAX sizes its pool by the cores that it may use
         os.environ["JAX_PLATFORMS"] = "cpu"
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:threads])
+    if contender == "rsl_rl":
+        __import__("torch").set_num_threads(threads)
     if contender in LOOPS:  # before torch is imported, with which RLtools must not share a process
         for steps in LOOPS[contender](work):
             turns(steps)

@@ -52,10 +52,12 @@ class Arm:
 
     @property
     def problems(self) -> Counter[str]:
-        """How many runs did not finish, by their outcome, and how many had evaluation episodes cut."""
-        cut = ["with evaluation episodes cut" for run in self.scored if run.config["evaluation"].get("cut")]
+        """How many runs did not finish, by their outcome, and how many have a remark on their final return."""
+        remarks = ["with evaluation episodes cut" for run in self.scored if run.config["evaluation"].get("cut")]
+        trained = [run for run in self.scored if "training_episodes" in run.config["evaluation"]]
+        remarks += ["scored by training episodes"] * len(trained)
         outcomes = [outcome for run in self.runs if (outcome := run.outcome(self.metric)) != "finished"]
-        return Counter(outcomes + cut if self.metric == "final" else outcomes)
+        return Counter(outcomes + remarks if self.metric == "final" else outcomes)
 
 
 def group(runs: Sequence[Run], metric: str = "final") -> tuple[dict[str, list[Arm]], list[str]]:

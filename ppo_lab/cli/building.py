@@ -1,7 +1,8 @@
 """Builds the environment, the model and the callbacks that a `RunSpec` describes, and tries the variant once."""
 
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,13 @@ from ppo_lab.construction import check_rollout_memory
 from ppo_lab.distributed import Ranks, ranks
 from ppo_lab.engines.eager import EagerUpdateStep
 from ppo_lab.envs.config import make_from_config
+from ppo_lab.envs.gaps import gaps_of
 from ppo_lab.envs.make import make_env
 from ppo_lab.envs.masks import MaskReader
+from ppo_lab.envs.simulator.vec_env import SimulatorVecEnv
 from ppo_lab.errors import NeedsRealData, TrainingError, UsageError, describe, explained
 from ppo_lab.runs.describe import to_json
+from ppo_lab.runs.playing import agents_of
 from ppo_lab.runs.start import Start
 from ppo_lab.settings import readers, schema
 from ppo_lab.settings.rules import max_steps
@@ -38,18 +42,25 @@ from ppo_lab.variant.rollout import Rollout
 @contextmanager
 def checked_model(spec: RunSpec) -> Iterator[PPO]:
     """Yield the spec's model after trying its variant, so that a mistake is raised early. Closes the environment."""
-    if spec.settings["action_masks"]:
-        with closing(build_env(spec)) as env:  # only a reset shows masks, and the run's environments must be fresh
+    with ExitStack() as stack:
+        env = stack.enter_context(closing(build_env(spec)))
+        is_simulator = isinstance(env.unwrapped, SimulatorVecEnv)  # some cannot be started twice in one process
+
+        def anew() -> VecEnv:
+            stack.close()
+            return stack.enter_context(closing(build_env(spec)))
+
+        if (
+            spec.settings["action_masks"] and not is_simulator
+        ):  # only a reset shows masks, and the run's environments must be fresh
             observations = env.reset()
             MaskReader(env).read(observations, "at step 0")
-    with closing(build_env(spec)) as env:
+            env = anew()
         model = build_model(spec, env)
-        if passes_trial(model):
-            yield model
-            return
-        require_first_update(model)
-    with closing(build_env(spec)) as env:  # only the made-up data was at fault; the trained model is dropped
-        yield build_model(spec, env)
+        if not passes_trial(model) and not is_simulator:
+            require_first_update(model)  # if that works, only the made-up data was at fault
+            model = build_model(spec, anew())
+        yield model
 
 
 def build_env(spec: RunSpec) -> VecEnv:
@@ -74,8 +85,9 @@ def build_model(spec: RunSpec, env: VecEnv) -> PPO:
         networks["ortho_init"] = init == "orthogonal"
     if networks:
         settings["policy_kwargs"] = (settings["policy_kwargs"] or {}) | networks
-    if settings["batch_size"] == "all":
-        settings["batch_size"] = settings["n_steps"] * env.num_envs
+    if isinstance(settings["batch_size"], str):  # "all", or "all/4"
+        parts = int(settings["batch_size"].partition("/")[2] or 1)
+        settings["batch_size"] = math.ceil(_samples_in_rollout(env, settings["n_steps"]) / parts)
     with explained("the model"), on_threads(1):
         model = PPO(policy if policy.isidentifier() else load_object(policy), env, **settings)
     if init == "xavier":  # here and not in the policy's class, which plain SB3 must be able to load
@@ -129,6 +141,12 @@ def _remote_env(spec: RunSpec, settings: dict[str, Any]) -> VecEnv:
                 f"{schema.SETTINGS[name].flag} is for `ppo-lab serve` to set, and it has {served.get(name)!r}."
             )
     return env
+
+
+def _samples_in_rollout(env: VecEnv, n_steps: int) -> int:
+    """At most. In a turn-based game, one agent acts at each step."""
+    has_turns = (gaps := gaps_of(env)) is not None and gaps.has_turns
+    return n_steps * env.num_envs // (agents_of(env) if has_turns else 1)
 
 
 def _xavier(module: nn.Module) -> None:

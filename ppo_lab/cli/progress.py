@@ -5,10 +5,10 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
@@ -75,6 +75,14 @@ def showing_progress(model: PPO, total: int) -> Iterator[None]:
 
     with bar, repeating(_REDRAW_SECONDS, redraw):
         yield
+
+
+def score_text(evaluation: Mapping[str, Any]) -> str | None:
+    """A run's final return, and where it is from."""
+    if "training_episodes" in evaluation:
+        last = counted(evaluation["training_episodes"], "training episode")
+        return f"score {return_text(evaluation['return'])} from its last {last}, without an evaluation"
+    return f"evaluation {return_text(evaluation['return'])}" if "return" in evaluation else None
 
 
 def return_text(value: float, decimals: int = 1) -> str:

@@ -15,7 +15,7 @@ from stable_baselines3.common.utils import set_random_seed
 from ppo_lab.algorithm import PPO, parts_of, record_into
 from ppo_lab.cli.building import build_callbacks, checked_model
 from ppo_lab.cli.presets.zoo import has_tuned
-from ppo_lab.cli.progress import recent_return, return_text
+from ppo_lab.cli.progress import recent_return, score_text
 from ppo_lab.cli.run_spec import RunSpec
 from ppo_lab.cli.threads import on_threads
 from ppo_lab.distributed import ranks
@@ -25,11 +25,13 @@ from ppo_lab.runs.config import read_config, require_unused
 from ppo_lab.runs.describe import to_json
 from ppo_lab.runs.resuming import continue_training, reopen
 from ppo_lab.settings import schema
+from ppo_lab.utils.memory import keep_jax_from_preallocating
 
 Display = Callable[[PPO, int], AbstractContextManager[None]]
 
 
 def train(spec: RunSpec, display: Display | None) -> None:
+    keep_jax_from_preallocating()
     with ExitStack() as stack:
         if spec.settings["seed"] is None:
             claimed = stack.enter_context(_claimed_seed(spec)) if ranks().rank == 0 else None
@@ -59,6 +61,7 @@ def resume(
     **remote: Any,
 ) -> None:
     """The arguments are the flags of `ppo-lab resume`. In `remote`, a flag that was not given is None."""
+    keep_jax_from_preallocating()
     servers = schema.remote_keywords({name: value for name, value in remote.items() if value is not None})
     config = read_config(folder)
     total = config["settings"]["total_timesteps"] if total_timesteps is None else total_timesteps
@@ -142,6 +145,6 @@ def _reported(model: PPO, folder: Path, total: int, display: Display | None) -> 
         model.num_timesteps,
         parts.recorder.folder.config["evaluation"],
     )
-    final = f", evaluation {return_text(result['return'])}" if "return" in result else ""
+    final = f", {score}" if (score := score_text(result)) else ""
     rate = (steps - first) / seconds
     print(f"Done: {steps:,} steps in {seconds:.1f} s, {rate:,.0f} steps/s, {recent_return(model)}{final}")

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
 
     from ppo_lab.algorithm import PPO
-    from ppo_lab.runs.evaluation import Episode
+    from ppo_lab.runs.playing import Episode
 
 BEST = Setting("best", readers.boolean, False, "the best model of --eval-every, in place of the last")
 PLAYING = (
@@ -44,7 +44,8 @@ def stored_run(args: Mapping[str, Any], renders: bool = False) -> Iterator[tuple
     with stored_policy(Path(args["run"]), args["best"], args["device"]) as (record, model):
         from ppo_lab.algorithm import parts_of
         from ppo_lab.envs.config import for_evaluation, make_from_config
-        from ppo_lab.runs.evaluation import require_same_spaces, seed_for
+        from ppo_lab.runs.evaluation import require_same_spaces
+        from ppo_lab.runs.playing import seed_for
 
         config, learned = record.config, parts_of(model).saver.carried.learned
         with explained("the environment"):
@@ -132,7 +133,7 @@ def _env_config(config: Mapping[str, Any], args: Mapping[str, Any], normalize: A
 def play(model: PPO, env: VecEnv, count: int, seed: int, **keywords: Any) -> list[Episode]:
     """Play episodes with a stored model, as its run's evaluations did."""
     from ppo_lab.algorithm import parts_of
-    from ppo_lab.runs import evaluation
+    from ppo_lab.runs import playing
 
     may_repair = parts_of(model).trainer.divergence.may_repair_observations(model)
-    return evaluation.play(model, env, count, seed, may_repair, **keywords)
+    return playing.play(model, env, count, seed, may_repair, **keywords)

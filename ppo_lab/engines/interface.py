@@ -72,19 +72,19 @@ class PhaseInputs:
 
 
 class DeviceStep(Protocol):
-    """One step of tensor environments, which an engine runs together with the policy."""
+    """One step of environments on the device, which an engine runs together with the policy."""
 
     observations: Tree
-    generator: Generator
-    """The one that the environments draw from."""
+    generators: Sequence[Generator]
+    """Those that the environments draw from in `advance`."""
     users_code: Sequence[object]
-    """The environment, if it is not one of ours."""
+    """The environment, if `advance` runs it and it is not one of ours."""
 
     def store_inputs(self) -> Tree:
         """Returns what the policy acts on."""
 
     def advance(self, outputs: Mapping[str, Tensor]) -> None:
-        """Step the environments with the policy's outputs, and store the transition."""
+        """Store the policy's outputs, and do as much of the step as a graph can."""
 
     def settings(self) -> Any:
         """The Python values that a captured step would freeze."""

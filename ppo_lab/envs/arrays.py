@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from ppo_lab.errors import UsageError
+
 Info = dict[str, Any]
 # Observations by key: a dict's keys, a tuple's positions, or None for a plain space.
 Arrays = Mapping[Any, np.ndarray]
@@ -42,7 +44,7 @@ def advance(
         observation, rewards[index], terminated, truncated, info = envs[index].step(actions[index])
         dones[index] = done = terminated or truncated
         if done or (info and (not is_quiet or "episode" in info)):
-            info, reset_info = _detached(info), None
+            info, reset_info = detached(info), None
             info["TimeLimit.truncated"] = truncated and not terminated
             if done:
                 info["terminal_observation"] = _final(observation, observations)
@@ -55,6 +57,12 @@ def advance(
     return events
 
 
+def reported_episode(info: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """A monitor's report of an episode, if the info has one. An environment may use that key for a counter."""
+    episode = info.get("episode")
+    return episode if isinstance(episode, Mapping) and "r" in episode and "l" in episode else None
+
+
 def store(observations: Arrays, index: int, observation: Any) -> None:
     for key, array in observations.items():
         array[index] = observation if key is None else observation[key]
@@ -65,6 +73,19 @@ def layout(space: spaces.Space[Any]) -> dict[Any, spaces.Space[Any]]:
     if isinstance(space, spaces.Dict):
         return dict(space.spaces)
     return dict(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else {None: space}
+
+
+def require_array_spaces(space: spaces.Space[Any]) -> None:
+    """Raise for an observation with a part that is no array, such as text."""
+    for key, part in layout(space).items():
+        if part.shape is None:
+            name = "The observation" if key is None else f"The observation's part {key!r}"
+            advice = "gymnasium.wrappers:FlattenObservation flattens it, and FilterObservation leaves it out"
+            if type(part).__module__.startswith("minigrid."):
+                advice = "minigrid.wrappers:ImgObsWrapper leaves this text out, and FlatObsWrapper encodes it"
+            elif not isinstance(part, (spaces.Dict, spaces.Tuple)):
+                advice = "gymnasium.wrappers:FilterObservation leaves it out, and TransformObservation can encode it"
+            raise UsageError(f"{name} is a {type(part).__name__}, which no policy takes. The wrapper {advice}.")
 
 
 def copy_out(observations: Arrays, space: spaces.Space[Any]) -> Any:
@@ -104,6 +125,6 @@ def _final(observation: Any, observations: Arrays) -> Any:
     return parts if isinstance(observation, Mapping) else tuple(parts.values())
 
 
-def _detached(info: Info) -> Info:
+def detached(info: Info) -> Info:
     """A copy of an info, since an environment may reuse its dict and the arrays in it."""
     return {key: value if isinstance(value, IMMUTABLE) else deepcopy(value) for key, value in info.items()}

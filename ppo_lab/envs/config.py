@@ -9,13 +9,17 @@ from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.vec_env import VecEnv
 
 from ppo_lab.distributed import ranks
+from ppo_lab.envs.adapting import ADAPTERS
 from ppo_lab.envs.chains import on_each_chain, shared_chain
 from ppo_lab.envs.make import make_env, wrap
+from ppo_lab.envs.multiagent.games import layers_of
+from ppo_lab.envs.multiagent.vec_env import PettingZooVecEnv
 from ppo_lab.envs.normalization import normalizer_keywords
 from ppo_lab.envs.remote.client import RemoteVecEnv
+from ppo_lab.envs.simulator.vec_env import SimulatorVecEnv
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
 from ppo_lab.envs.vector import GymnasiumVecEnv
-from ppo_lab.envs.wrapper_settings import describe_chain
+from ppo_lab.envs.wrapper_settings import describe_chain, describe_simulator
 from ppo_lab.envs.wrappers import layers
 from ppo_lab.errors import UsageError
 from ppo_lab.settings import expressions
@@ -54,7 +58,12 @@ def describe_stack(env: VecEnv, prints: Fingerprints, own: Sequence[object] = ()
     each = on_each_chain(env, describe_chain, [own if is_here else ()])
     if not each and not isinstance(base, RemoteVecEnv):
         inner = base.vector_env.unwrapped if isinstance(base, GymnasiumVecEnv) else base
-        each = [describe_chain([base.env if isinstance(base, TensorVecEnv) else inner], own)]
+        if isinstance(base, PettingZooVecEnv):
+            each = [describe_chain(layers_of(game.env), own) for game in base.games]
+        elif isinstance(base, SimulatorVecEnv):
+            each = [describe_simulator(base.env, base.groups, own)]
+        else:
+            each = [describe_chain([base.env if isinstance(base, TensorVecEnv) else inner], own)]
     shared = describe_chain(shared_chain(env), own, has_base=False)
     for described in (*each, shared):
         prints.modules |= described.modules
@@ -75,7 +84,8 @@ def env_config_of(env: VecEnv) -> EnvConfig | None:
         env_config = {"env": base.env, "backend": "tensor", "reset_pool": base._reset_pool}
     if env_config is None:
         return None
-    env_config = env_config | {"n_envs": base.num_envs, "frame_stack": 1, "normalize": False}
+    n_envs = env_config["n_envs"] if isinstance(base, ADAPTERS) else base.num_envs  # which counts games, or is unused
+    env_config = env_config | {"n_envs": n_envs, "frame_stack": 1, "normalize": False}
     rest: list[Any] = [each for each in layers(env) if type(each) not in (sb3.VecMonitor, sb3.VecCheckNan)]
     if rest and type(rest[0]) is sb3.VecTransposeImage:
         rest.pop(0)
@@ -156,6 +166,8 @@ def _by_name(wrapper: Any) -> Any:
 
 def _spec(base: VecEnv) -> Any:
     try:
+        if isinstance(base, SimulatorVecEnv):
+            return getattr(base.env, "unwrapped", base.env).spec
         return base.vector_env.spec if isinstance(base, GymnasiumVecEnv) else base.get_attr("spec", [0])[0]
     except Exception:  # a user's VecEnv need not answer
         return None
@@ -173,6 +185,8 @@ def _own_keywords(spec: Any) -> dict[str, Any] | None:
 def _name(base: VecEnv, spec: Any) -> str:
     if name := getattr(spec, "id", None):
         return name
+    if isinstance(base, PettingZooVecEnv):
+        return str(base.games[0].env.unwrapped)
     if hasattr(base, "envs"):
         return type(base.envs[0].unwrapped).__name__
     return type(getattr(base, "vector_env", None) or getattr(base, "env", base)).__name__

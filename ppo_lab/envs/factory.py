@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from ppo_lab.envs.arrays import require_array_spaces
 from ppo_lab.envs.registry import is_atari
 from ppo_lab.errors import UsageError
 
@@ -115,10 +116,14 @@ class EnvFactory:
     atari: Mapping[str, Any] | None
     seed: int | None
 
-    def __call__(self, index: int) -> Env:
-        env = self._from_spec(self.source) if isinstance(self.source, EnvSpec) else self.source(**self.kwargs)
+    def __call__(self, index: int, env: Any = None) -> Env:
+        """`env` is one that the source has made already."""
+        if env is None:
+            env = self._from_spec(self.source) if isinstance(self.source, EnvSpec) else self.source(**self.kwargs)
         if not isinstance(env, gymnasium.Env):
             advice = " A TensorEnv needs backend='tensor'." if hasattr(env, "transition") else ""
+            if hasattr(env, "num_envs") or hasattr(env, "possible_agents"):
+                advice = " A simulator, a VectorEnv or a PettingZoo game needs the default backend."
             raise UsageError(f"The factory must return a Gymnasium environment, not {type(env).__name__}.{advice}")
         if self.seed is not None:
             env.action_space.seed(self.seed + index)
@@ -141,6 +146,7 @@ class EnvFactory:
                 speed_up(env)
         for wrap in self.wrappers:
             env = wrap(env)
+        require_array_spaces(env.observation_space)
         return EpisodeEnds(env, stats) if stats is not None and self.wrappers else env
 
     def _from_spec(self, spec: EnvSpec) -> Env:

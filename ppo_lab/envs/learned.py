@@ -91,7 +91,8 @@ class Learned:
         target = unwrap_vec_normalize(env)
         if target is None and self.scales_observations:
             raise UsageError(
-                "Training normalises its observations, so the evaluation's environment needs VecNormalize."
+                "Training normalises its observations, so the evaluation's environment needs VecNormalize. "
+                "make_env(..., normalize=True) gives it one, also around a VectorEnv or a simulator."
             )
         if target is not None and self.normalizer is not None:
             write_statistics(target, self.normalizer["statistics"])

@@ -13,6 +13,7 @@ from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices
 
 from ppo_lab.envs.arrays import Info
+from ppo_lab.envs.gaps import gaps_of
 from ppo_lab.envs.vector import GymnasiumVecEnv
 from ppo_lab.envs.wrappers import layers
 from ppo_lab.errors import UsageError
@@ -109,8 +110,8 @@ class MaskReader:
             masks = [info.get(KEY) for info in latest_infos(self._has_infos)]
         else:
             masks = list(self._raw_key(observations))
-        if isinstance(base := self._env.unwrapped, GymnasiumVecEnv):
-            for env in np.flatnonzero(base.ended):  # the next step only resets these, and ignores their actions
+        if (gaps := gaps_of(self._env)) is not None:
+            for env in np.flatnonzero(~gaps.acting):  # the next step ignores their actions
                 masks[env] = np.ones(self._check.size, bool)
         return self._check(masks, when)
 

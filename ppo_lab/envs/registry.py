@@ -1,5 +1,6 @@
 """Looks environments up in Gymnasium's registry, and sends registrations to other processes."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
@@ -8,7 +9,7 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
-from ppo_lab.errors import unknown
+from ppo_lab.errors import UsageError, unknown
 from ppo_lab.utils.imports import is_installed, load_module, load_object, require_extra
 
 
@@ -23,6 +24,8 @@ def find_spec(env_id: str) -> EnvSpec:
         if is_installed("ale_py"):
             import_module("ale_py")
         if (spec := _look_up(name)) is None:
+            if module:
+                raise _not_registered(module, name)
             raise unknown("environment", name, gymnasium.registry)
     for extra in ("MuJoCo", "Box2D"):
         if str(spec.entry_point).startswith(f"gymnasium.envs.{extra.lower()}"):
@@ -48,6 +51,20 @@ def pickled_registry() -> dict[str, bytes]:
 
 def is_atari(spec: EnvSpec) -> bool:
     return "ale_py" in str(spec.entry_point)
+
+
+def _not_registered(module: str, name: str) -> UsageError:
+    package = module.partition(".")[0]
+    own = [key for key, spec in gymnasium.registry.items() if _package_of(spec.entry_point) == package]
+    advice = "If it has a function that registers its ids, call that in a module of your own, and name that one."
+    closest = str(unknown("id", name, own)).partition("'. ")[2]
+    return UsageError(
+        f"The module {module} registered no id {name!r}, and has no such factory. {closest if own else advice}"
+    )
+
+
+def _package_of(entry_point: object) -> str:
+    return re.split(r"[.:]", entry_point if isinstance(entry_point, str) else getattr(entry_point, "__module__", ""))[0]
 
 
 def _look_up(name: str) -> EnvSpec | None:

@@ -14,11 +14,11 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from ppo_lab.envs.arrays import Outcome
 from ppo_lab.envs.factory import EpisodeStats, RendersOnDemand, chain_of
+from ppo_lab.envs.gaps import gaps_of, step_over_gaps
 from ppo_lab.envs.masks import KEY
 from ppo_lab.envs.mujoco.vec_env import MujocoVecEnv
 from ppo_lab.envs.partial import through
 from ppo_lab.envs.sync import SyncVecEnv, quiet_steps, step_in_process
-from ppo_lab.envs.vector import GymnasiumVecEnv
 from ppo_lab.envs.wrappers import layers
 from ppo_lab.users_code import patched_method
 from ppo_lab.utils.patches import patches_on
@@ -32,11 +32,6 @@ _PLAIN_WRAPPERS = sb3.VecNormalize, sb3.VecFrameStack, sb3.VecTransposeImage
 _PLAIN_GYMNASIUM_WRAPPERS = Monitor, EpisodeStats, RendersOnDemand, TimeLimit, OrderEnforcing, PassiveEnvChecker
 
 
-def skips_steps(env: VecEnv) -> bool:
-    """Whether an environment's step after the end of an episode only resets it, as in some Gymnasium `VectorEnv`s."""
-    return isinstance(base := env.unwrapped, GymnasiumVecEnv) and base.skips_steps
-
-
 def step_function(env: VecEnv, is_watched: bool, is_quiet: bool, compiles: bool) -> Step:
     """What to call in place of `env.step`, during one rollout.
 
@@ -46,6 +41,8 @@ def step_function(env: VecEnv, is_watched: bool, is_quiet: bool, compiles: bool)
         be overwritten by the next step
     :param compiles: `VecNormalize`'s arithmetic may run in a compiled kernel
     """
+    if gaps_of(env) is not None:
+        return partial(step_over_gaps, env)
     if is_watched and isinstance(env, sb3.VecEnvWrapper):
         return env.step
     return _shortcut(env, is_quiet, compiles) or env.step

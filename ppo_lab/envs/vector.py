@@ -1,4 +1,4 @@
-"""Adapts a Gymnasium `VectorEnv`, which SB3 does not take."""
+"""Adapts a Gymnasium `VectorEnv` that returns NumPy arrays, which SB3 does not take."""
 
 import time
 import warnings
@@ -13,7 +13,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from ppo_lab.envs.arrays import reported_episode
 from ppo_lab.envs.factory import is_sb3_monitor
+from ppo_lab.envs.gaps import Gaps
 from ppo_lab.envs.raw_rewards import RawRewards
 from ppo_lab.policy.action_parts import assembled, by_part, is_hybrid
 from ppo_lab.utils.trees import leaves, take, tree_map
@@ -28,20 +30,18 @@ _ATARI_ADVICE = (
 class GymnasiumVecEnv(VecEnv):
     """Wraps a Gymnasium `VectorEnv` so that, as in SB3, an environment resets in the step that ends its episode.
 
-    Some `VectorEnv`s cannot do that. There `skips_steps` is set: an environment's next step only resets it, and has
-    `stepped` False.
+    Some `VectorEnv`s cannot do that. There an environment's next step only resets it, which `gaps` shows.
     """
 
     def __init__(self, env: VectorEnv[Any, Any, Any]) -> None:
         self.vector_env = env
         self.display_name = f"The Gymnasium VectorEnv {type(env).__name__}"
         self.num_envs = env.num_envs
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        # SuperSuit's keep SB3's conventions: one environment's spaces, a list of infos, and "terminal_observation".
+        self._is_supersuits = any(kind.__module__.startswith("supersuit.") for kind in type(env.unwrapped).__mro__)
+        self._mode = AutoresetMode.SAME_STEP if self._is_supersuits else autoreset_mode(env)
         self._resets_singly = self._mode is AutoresetMode.DISABLED or _takes_reset_mask(env)
-        self.skips_steps = self._mode is AutoresetMode.NEXT_STEP and not self._resets_singly
-        self.stepped = np.ones(env.num_envs, dtype=bool)
-        self.ended = ~self.stepped
+        self.gaps = Gaps(env.num_envs) if self._mode is AutoresetMode.NEXT_STEP and not self._resets_singly else None
         self._returns, self._lengths = np.zeros(env.num_envs), np.zeros(env.num_envs, dtype=np.int64)
         self._start_time = time.time()
         wrappers = vector_wrappers(env)
@@ -54,7 +54,10 @@ class GymnasiumVecEnv(VecEnv):
         )
         if any(kind.__name__ == "AtariVectorEnv" for kind in type(env.unwrapped).__mro__):
             warnings.warn(_ATARI_ADVICE, stacklevel=2)
-        super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
+        if self._is_supersuits:
+            super().__init__(env.num_envs, env.observation_space, env.action_space)
+        else:
+            super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
 
     def reset(self) -> VecEnvObs:
         # Gymnasium spreads one seed as SB3 does: seed + index.
@@ -62,7 +65,9 @@ class GymnasiumVecEnv(VecEnv):
         self.reset_infos = _split(info, self.num_envs)
         self._reset_seeds()
         self._reset_options()
-        self.ended[:], self._returns[:], self._lengths[:] = False, 0, 0
+        self._returns[:], self._lengths[:] = 0, 0
+        if self.gaps is not None:
+            self.gaps.note_reset(np.ones(self.num_envs, bool))
         return _copy(observations)
 
     def step_async(self, actions: np.ndarray) -> None:
@@ -74,13 +79,15 @@ class GymnasiumVecEnv(VecEnv):
             observations, rewards, terminated, truncated, info = self.vector_env.step(self._actions)
         observations, rewards, terminated, truncated = map(_copy, (observations, rewards, terminated, truncated))
         infos = _split(info, self.num_envs)
-        self.stepped = ~self.ended
-        dones = np.logical_or(terminated, truncated) & self.stepped
-        rewards = np.where(self.stepped, rewards, 0)
-        self._returns += rewards if self._raw is None else np.where(self.stepped, self._raw.rewards, 0)
-        self._lengths += self.stepped
+        stepped = np.ones(self.num_envs, bool) if self.gaps is None else self.gaps.acting
+        dones = np.logical_or(terminated, truncated) & stepped
+        rewards = np.where(stepped, rewards, 0)
+        self._returns += rewards if self._raw is None else np.where(stepped, self._raw.rewards, 0)
+        self._lengths += stepped
         for index in np.flatnonzero(dones).tolist():
-            if self._mode is AutoresetMode.SAME_STEP:
+            if self._is_supersuits:
+                final, self.reset_infos[index] = infos[index].pop("terminal_observation"), infos[index]
+            elif self._mode is AutoresetMode.SAME_STEP:
                 final, self.reset_infos[index] = infos[index].pop("final_obs"), infos[index]
                 infos[index] = infos[index].pop("final_info", {})
             else:
@@ -90,14 +97,13 @@ class GymnasiumVecEnv(VecEnv):
                 "l": int(self._lengths[index]),
                 "t": time.time() - self._start_time,
             }
-            if self._drops_reports:
-                infos[index].pop("episode", None)
-            infos[index] = {"episode": episode} | infos[index] | {"terminal_observation": _copy(final)}
+            own = None if self._drops_reports else reported_episode(infos[index])
+            infos[index] = infos[index] | {"episode": own or episode, "terminal_observation": _copy(final)}
         for each, cut in zip(infos, (dones & ~terminated.astype(bool)).tolist(), strict=True):
             each["TimeLimit.truncated"] = cut
         self._returns[dones], self._lengths[dones] = 0, 0
-        if self.skips_steps:
-            self.ended = dones.copy()
+        if self.gaps is not None:
+            self.gaps.note_step(dones, acting=~dones)
         elif self._mode is not AutoresetMode.SAME_STEP and dones.any():
             self._reset_ended(observations, dones)
         return observations, rewards.astype(np.float32), dones, infos
@@ -107,7 +113,7 @@ class GymnasiumVecEnv(VecEnv):
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         frames: Any = self.vector_env.render()
-        return list(frames or [None] * self.num_envs)
+        return [frames] * self.num_envs if self._is_supersuits else list(frames or [None] * self.num_envs)
 
     def has_attr(self, attr_name: str) -> bool:
         """Asking an `AsyncVectorEnv` for an attribute that it lacks would end its workers."""
@@ -154,6 +160,11 @@ class GymnasiumVecEnv(VecEnv):
                 self.reset_infos[index] = each
 
 
+def autoreset_mode(env: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    return AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+
+
 def vector_wrappers(env: Any) -> list[VectorWrapper]:
     """The wrappers of a `VectorEnv`, outermost first."""
     return [env, *vector_wrappers(env.env)] if isinstance(env, VectorWrapper) else []
@@ -190,7 +201,3 @@ def _split(info: Any, n: int) -> list[dict[str, Any]]:
 def _copy(value: Any) -> Any:
     """Copy to new NumPy arrays, since an environment may overwrite its own."""
     return tree_map(np.array, tuple(value) if isinstance(value, tuple) else value)
-
-
-def adapt_env(env: Any) -> Any:
-    return GymnasiumVecEnv(env) if isinstance(env, VectorEnv) else env

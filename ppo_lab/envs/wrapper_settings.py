@@ -1,7 +1,7 @@
 """Describes one chain of wrappers for a run's record. It may run in a worker, so it imports neither torch nor SB3."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,6 +62,16 @@ def describe_chain(chain: Sequence[Any], own: Sequence[object] = (), has_base: b
         "keywords": {key: prints.of(x) for key, x in (kwargs or {}).items() if not is_of_one_run(key)},
     }
     return Described(described, entries, prints.modules, prints.scripts)
+
+
+def describe_simulator(simulator: Any, groups: Mapping[str, Any], own: Sequence[object]) -> Described:
+    """Its tensors are its state, which differs from seed to seed, so they do not count. Its `cfg` does."""
+    prints = Fingerprints(own, with_tensors=False)
+    settings = prints.settings_of(simulator) | dict(groups)
+    if config := getattr(simulator, "cfg", None):
+        settings = {name: each for name, each in settings.items() if name != "env"} | {"cfg": prints.of(config)}
+    described = {"id": None, "name": prints.of(type(simulator)), "settings": settings, "keywords": {}}
+    return Described(described, [], prints.modules, prints.scripts)
 
 
 def _edited_physics(base: Any, changing: Collection[str]) -> dict[str, str]:

@@ -16,7 +16,7 @@ from ppo_lab.utils.snapshots import same_numbers
 _KNOWN = (
     *(f"torch.nn.modules.{name}" for name in ("activation", "batchnorm", "container", "conv", "dropout", "flatten")),
     *(f"torch.nn.modules.{name}" for name in ("linear", "normalization", "padding", "pooling", "rnn")),
-    *("stable_baselines3.common.torch_layers", "ppo_lab.policy.critic_only"),
+    *("stable_baselines3.common.torch_layers", "ppo_lab.policy.critic_only", "ppo_lab.policy.small_images"),
 )
 _PASS_THEIR_INPUT_ON = (nn.Flatten, nn.Unflatten, nn.Identity, nn.Dropout)
 

@@ -36,6 +36,8 @@ MULTI_INPUT: dict[Any, Any] = {
     **dict.fromkeys((ppo_mask.MlpPolicy, ppo_mask.CnnPolicy), ppo_mask.MultiInputPolicy),
     **dict.fromkeys((ppo_recurrent.MlpLstmPolicy, ppo_recurrent.CnnLstmPolicy), ppo_recurrent.MultiInputLstmPolicy),
 }
+# A key of `policy_kwargs`: the keys of a `Dict` observation that the critic is not given. A simulator's groups set it.
+ACTOR_ONLY = "actor_only"
 # sb3-contrib passes these on to `nn.LSTM`, and then misreads its results.
 _UNFIT_LSTM_KEYWORDS = ("batch_first", "bidirectional", "proj_size")
 
@@ -79,13 +81,14 @@ class PolicyBuilder:
             is_contribs = is_recurrent(self._kind) and self._kind in POLICIES.values()
             return _with_python_sizes(make) if is_contribs and _has_multi_discrete(space) else make()
 
-        if self._critic_only:
-            policy = with_critic_only(build, observations, self._critic_only, keywords)
+        actor_only = keywords.pop(ACTOR_ONLY, ())
+        if is_split := bool(self._critic_only or actor_only):
+            policy = with_critic_only(build, observations, self._critic_only, actor_only, keywords)
         else:
             policy = build(observations, **keywords)
         if hybrid:
             _use_hybrid_head(policy, self._env_actions)
-        if hybrid or self._critic_only:
+        if hybrid or is_split:
             policy.optimizer = policy.optimizer_class(policy.parameters(), lr=rate(1), **policy.optimizer_kwargs)
             vars(policy)["save"] = DisabledMethod("A file of this policy alone could not be loaded. Save the model.")
         return policy

@@ -1,4 +1,4 @@
-"""Builds a policy whose actor is not given some keys of the observation."""
+"""Builds a policy whose actor is not given some keys of the observation, and whose critic may lack others."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
@@ -13,7 +13,7 @@ _OF_CRITIC = ("vf_features_extractor", "value_net", "lstm_critic", "critic")
 
 
 class ActorExtractor(nn.Module):
-    """The actor's features extractor, which is given only the keys that it was built for."""
+    """Gives the actor's features extractor only the keys that it was built for. A critic may have one too."""
 
     def __init__(self, extractor: Any, keys: Collection[str]) -> None:
         super().__init__()
@@ -27,10 +27,16 @@ class ActorExtractor(nn.Module):
             raise _needs_key(error) from error
 
 
-def with_critic_only(build: Callable[..., Any], space: Any, keys: Collection[str], keywords: Mapping[str, Any]) -> Any:
+def with_critic_only(
+    build: Callable[..., Any],
+    space: Any,
+    keys: Collection[str],
+    actor_only: Collection[str],
+    keywords: Mapping[str, Any],
+) -> Any:
     """`build(observation_space, **keywords)` makes a policy. Its optimizer has to be made again afterwards.
 
-    One policy is built for the actor's keys, and it takes over the critic of a second that is built for all keys.
+    One policy is built for the actor's keys, and it takes over the critic of a second that is built for the critic's.
     """
     if not isinstance(space, spaces.Dict):
         raise UsageError(f"critic_only names keys of a Dict observation, and the observation space is {space}.")
@@ -42,7 +48,10 @@ def with_critic_only(build: Callable[..., Any], space: Any, keys: Collection[str
         if keywords.get(name):
             raise UsageError(f"With {name}, the critic sees only what the actor does, so critic_only cannot work.")
     keywords = {**keywords, "share_features_extractor": False}
-    whole = build(space, **keywords)
+    of_critic = [(key, part) for key, part in space.spaces.items() if key not in actor_only]
+    whole = build(spaces.Dict(of_critic) if actor_only else space, **keywords)
+    if actor_only:
+        whole.vf_features_extractor = ActorExtractor(whole.vf_features_extractor, dict(of_critic))
     try:
         policy = build(spaces.Dict(seen), **keywords)
     except KeyError as error:
@@ -64,6 +73,6 @@ def with_critic_only(build: Callable[..., Any], space: Any, keys: Collection[str
 
 def _needs_key(error: KeyError) -> UsageError:
     return UsageError(
-        f"The actor's features extractor asks for the key {error}, which it is not given. With critic_only, it must "
+        f"A features extractor asks for the key {error}, which it is not given. With critic_only, it must "
         "go by the keys of the observation space that it is built with."
     )

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, 
 
 from ppo_lab.envs.learned import Learned, as_data
 from ppo_lab.envs.normalization import scale_alike, scaling_of
-from ppo_lab.envs.tensor.vec_env import TensorVecEnv
+from ppo_lab.envs.tensor.on_device import OnDeviceVecEnv
 from ppo_lab.errors import MissingNormalizer, UsageError
 from ppo_lab.runs.config import read_config
 from ppo_lab.runs.model_file import ModelExtras, PathOrFile, decoded, encoded, read_checkpoint_member, shows_normalizing
@@ -47,7 +47,7 @@ class Carried:
 
     def remember(self, env: VecEnv) -> None:
         """Call this after training. Users close their workers, and then save the model."""
-        if not isinstance(env.unwrapped, (DummyVecEnv, TensorVecEnv)):
+        if not isinstance(env.unwrapped, (DummyVecEnv, OnDeviceVecEnv)):
             self.follow(env)
 
     def stored(self) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class Carried:
         if self.lacks_normalizer and not self.may_have_had(unwrap_vec_normalize(env)):
             raise UsageError(
                 "This model learnt under VecNormalize, and its file does not hold the statistics. Pass "
-                "env=VecNormalize.load(its saved normaliser, env)."
+                "env=VecNormalize.load(its saved normaliser, env). Anything but a VecEnv goes through make_env first."
             )
         return self.learned.restored_in(env)
 

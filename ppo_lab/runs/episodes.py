@@ -10,6 +10,7 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor, is_vecenv_wrapped, unwrap_vec_normalize
 
+from ppo_lab.envs.arrays import reported_episode
 from ppo_lab.runs.logs import EPISODE_COLUMNS
 
 HEADER = ",".join(EPISODE_COLUMNS) + "\n"
@@ -58,8 +59,8 @@ class EpisodeLog:
             if self.adds_up_rewards:
                 episode = {"r": self._returns[env], "l": self._lengths[env]}
                 self._returns[env] = self._lengths[env] = 0
-            elif (episode := infos[env].get("episode")) is None:  # type: ignore[assignment]
-                continue  # a lost life, in Atari
+            elif (episode := reported_episode(infos[env])) is None:  # type: ignore[assignment]
+                continue  # a lost life in Atari, or an episode whose start was not seen
             self.write(timesteps, env, episode["r"], episode["l"])
 
     def write(self, timesteps: int, env: int, total: float, length: int) -> None:

@@ -18,6 +18,7 @@ class WholeModel(Model, Protocol):
     variant: Any
     variant_kwargs: dict[str, Any] | None
     critic_only: Sequence[str]
+    policy_kwargs: dict[str, Any]
     ep_success_buffer: deque[Any] | None
     _stats_window_size: int
     _total_timesteps: int

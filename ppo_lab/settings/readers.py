@@ -36,6 +36,11 @@ def whole(value: Any) -> int:
 
 
 def whole_or_all(value: Any) -> int | str:
+    """The word all means a whole rollout, and all/4 a quarter of one."""
+    if isinstance(value, str) and value.startswith("all/"):
+        if (parts := whole(value.removeprefix("all/"))) < 1:
+            raise UsageError(f"a rollout is cut into 1 or more minibatches, not {parts}.")
+        return f"all/{parts}"
     return "all" if value == "all" else whole(value)
 
 

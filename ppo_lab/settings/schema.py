@@ -53,7 +53,7 @@ class Setting:
 # fmt: off
 RUN = (
     Setting("env", text, None, "a Gymnasium id, module:id, module:factory, or module:Class of a TensorEnv"),
-    Setting("preset", optional(text), None, "tuned, a2c, or a YAML file in RL Zoo's format; flags override it"),
+    Setting("preset", optional(text), None, "tuned, a2c, rsl_rl, or a YAML file in RL Zoo's format; flags override it"),
     Setting("total_timesteps", whole, 100_000, "environment steps to train for", COUNT),
     Setting("callback", readers.name_with_keywords, [], "an SB3 callback: module:Name, or {'module:Name': keywords}",
             many=True),
@@ -119,7 +119,7 @@ SB3 = (
             "by default what fits"),
     Setting("learning_rate", schedule, 3e-4, "a number, or lin_3e-4 to fall linearly from there to 0", rules.RATE),
     Setting("n_steps", whole, 2048, "steps of each environment in a rollout", COUNT),
-    Setting("batch_size", readers.whole_or_all, 64, "samples in a minibatch, or all", COUNT),
+    Setting("batch_size", readers.whole_or_all, 64, "samples in a minibatch; or all, or all/4 for a quarter", COUNT),
     Setting("n_epochs", whole, 10, "passes over each rollout", COUNT),
     Setting("gamma", number, 0.99, "discount", rules.FRACTION),
     Setting("gae_lambda", number, 0.95, "GAE's lambda", rules.FRACTION),
@@ -185,7 +185,7 @@ def check_own_settings(model: object) -> None:
 
 def check_flags(values: Mapping[str, Any]) -> None:
     """`check_settings` for flags. It skips `--batch-size all`, which becomes a number once the environments exist."""
-    check_settings({name: value for name, value in values.items() if (name, value) != ("batch_size", "all")})
+    check_settings({name: value for name, value in values.items() if name != "batch_size" or type(value) is not str})
 
 
 def remote_keywords(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,9 +15,11 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
 
 from ppo_lab.envs.masks import MaskReader, offers_masks
+from ppo_lab.envs.multiagent.vec_env import PettingZooVecEnv
 from ppo_lab.envs.partial import require_partial_steps
+from ppo_lab.envs.simulator.vec_env import SimulatorVecEnv
 from ppo_lab.envs.tensor.device_env import example_observations
-from ppo_lab.errors import Diverged
+from ppo_lab.errors import Diverged, UsageError
 from ppo_lab.policy.building import is_maskable
 from ppo_lab.training.model import Model
 from ppo_lab.training.rollout.advantages import estimate_advantages, prepare_rollout
@@ -83,6 +85,7 @@ class OwnLoop:
                 if trainer.variant.replaces("prepare_rollout"):
                     prepare_rollout(buffer, engines)
                 estimate_advantages(buffer, engines)
+        _log_simulator(model, env)
         loop.end(last_values)
         return True
 
@@ -125,9 +128,10 @@ class OwnLoop:
             if model.tail == "pause":
                 require_partial_steps(env)
             if (reason := fit_buffer_to_env(model, trainer.translation)) is not None:
-                trainer.say_once(
-                    log.warning, f"The rollout of this tensor environment goes through the host: {reason}."
-                )
+                kind = "simulator" if isinstance(env.unwrapped, SimulatorVecEnv) else "tensor environment"
+                trainer.say_once(log.warning, f"The rollout of this {kind} goes through the host: {reason}.")
+            if isinstance(games := env.unwrapped, PettingZooVecEnv) and games.gaps.has_turns:
+                _require_a_round(model.n_steps, len(games.agents))
         buffer = model.rollout_buffer
         assert isinstance(buffer, Buffer)
         trainer.fit_inputs(buffer)
@@ -188,6 +192,11 @@ def _require_finite_losses(logged: dict[str, float]) -> None:
             raise Diverged(f"The loss is {logged[name]}")
 
 
+def _require_a_round(n_steps: int, agents: int) -> None:
+    if n_steps < agents:
+        raise UsageError(f"A step is one move, so n_steps must be at least {agents}, or no move's outcome is seen.")
+
+
 def _log_update(model: Model, runs: list[PhaseRun], logged: dict[str, float]) -> None:
     if getattr(model.policy, "log_std", None) is not None:
         logged["std"] = model.policy.log_std.detach().exp().mean().item()
@@ -198,6 +207,12 @@ def _log_update(model: Model, runs: list[PhaseRun], logged: dict[str, float]) ->
     for run in runs:
         if run.stopped_at_kl is not None and model.verbose >= 1:
             print(f"Early stopping in epoch {len(run.epochs) - 1}: the KL reached {run.stopped_at_kl:.3g}.")
+
+
+def _log_simulator(model: Model, env: VecEnv) -> None:
+    if isinstance(base := env.unwrapped, SimulatorVecEnv):
+        for tag, mean in base.batched.log.take().items():  # SB3's table raises if it cuts two long names to the same
+            model.logger.record(tag, mean, exclude=("stdout", "log") if len(tag.partition("/")[2]) > 30 else None)
 
 
 def _advise_on_masks(model: Model, env: VecEnv) -> None:

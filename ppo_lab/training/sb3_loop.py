@@ -18,6 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from ppo_lab.distributed import ranks
 from ppo_lab.engines.table import STAGES
+from ppo_lab.envs.gaps import gaps_of
 from ppo_lab.errors import UsageError
 from ppo_lab.policy.building import is_maskable, is_recurrent
 from ppo_lab.policy.spaces import SpaceTranslation
@@ -115,6 +116,10 @@ class CallbackProxy:
 
     def on_step(self) -> bool:
         go_on, seen = self._callback.on_step(), self._seen
+        if (gaps := gaps_of(seen["env"])) is not None and not gaps.stepped.all():
+            raise UsageError(
+                "SB3's own loop would train on this step, in which some environments or agents did not act."
+            )
         self._check.step(seen["new_obs"], seen["rewards"], seen["self"].num_timesteps)
         if self._episodes is not None:
             self._episodes.observe(seen["self"].num_timesteps, seen["rewards"], seen["dones"], seen["infos"], None)

@@ -9,8 +9,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from ppo_lab.engines.selector import EngineSelector, Request
+from ppo_lab.envs.gaps import gaps_of
 from ppo_lab.envs.partial import require_partial_steps
-from ppo_lab.envs.stepping import skips_steps
 from ppo_lab.fields import input_fields
 from ppo_lab.policy.spaces import SpaceTranslation, translate
 from ppo_lab.settings.rules import max_steps
@@ -88,7 +88,7 @@ class Trainer:
         model = self.model
         if model.tail == "pause":
             require_partial_steps(env)
-        rule = StoppingRule(n_steps, model.max_mult, model.tail, env.num_envs, skips_steps(env))
+        rule = StoppingRule(n_steps, model.max_mult, model.tail, env.num_envs, gaps_of(env) is not None)
         self.fit_inputs(buffer)
         buffer.open(rule.max_steps, rule.usual_count, self.translation.to_policy(first))
         buffer.details = RolloutDetails(self.variant.info_keys, self.variant.sees_rollouts)

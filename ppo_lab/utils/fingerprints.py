@@ -62,7 +62,8 @@ class Fingerprints:
     A path in or beside the `run_dir` counts without it.
     """
 
-    def __init__(self, own: Collection[object] = (), run_dir: str | None = None) -> None:
+    def __init__(self, own: Collection[object] = (), run_dir: str | None = None, with_tensors: bool = True) -> None:
+        self._with_tensors = with_tensors
         self.modules: set[str] = set()
         """The names of the modules from which something is imported."""
         self.scripts: set[str] = set()
@@ -144,6 +145,8 @@ class Fingerprints:
     def _of_instance(self, value: Any, mentioned: Collection[str]) -> Any:
         kind: Any = type(value)
         bases, name = {base.__name__ for base in kind.__mro__}, self.of(kind)
+        if "Tensor" in bases and not self._with_tensors:
+            return name
         if "Tensor" in bases or isinstance(value, np.ndarray):
             return self.of(value.tolist()) if value.dtype == object else f"array{MARK}{hash_of_array(value)}"
         if bases & _BY_CLASS:

@@ -1,5 +1,6 @@
 """How much memory is free and in use on a device, and copying to a GPU without waiting for it."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -35,3 +36,8 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.device.type == "cpu" and device.type == "cuda" and tensor.nbytes <= 2**24:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def keep_jax_from_preallocating() -> None:
+    """At its first use, JAX would take three quarters of a GPU's memory, which torch and other runs need too."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -12,7 +12,7 @@ import pytest
 import stable_baselines3 as sb3
 
 import ppo_lab
-from ppo_lab.runs import evaluation, experiment
+from ppo_lab.runs import experiment, playing
 from ppo_lab.settings import readers, schema
 from ppo_lab.variant import loading
 from tests.cli.helpers import QUICK, at_step_40, lab
@@ -228,4 +228,4 @@ def test_a_run_that_is_resumed_at_step_0_keeps_its_env_seed(here):
 
 
 def test_long_evaluations_of_two_seeds_share_no_episode():
-    assert evaluation.seed_for(1, 5000) - evaluation.seed_for(0, 5000) >= 5000
+    assert playing.seed_for(1, 5000) - playing.seed_for(0, 5000) >= 5000

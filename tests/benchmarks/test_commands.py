@@ -19,7 +19,7 @@ def test_the_gpu_check_runs_in_rehearsal(tmp_path):
     assert report.index("Tensor CartPole") < report.index("The bound should be") < report.index("## Tests")
     assert "Tests with torch's default TF32: 8 passed, 0 failed" in report
     assert "Tests without TF32: 8 passed, 0 failed" in report
-    assert [report.count(f"| {name} |") for name in ("SB3", "eager", "rehearsal")] == [2, 2, 2]
+    assert [report.count(f"| {name} |") for name in ("SB3", "eager", "rehearsal", "rsl_rl")] == [2, 2, 3, 1]
 
 
 SPOILING = """

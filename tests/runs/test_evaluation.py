@@ -15,7 +15,7 @@ from tensorboard.plugins.hparams import metadata
 
 import ppo_lab
 from ppo_lab.errors import UsageError
-from ppo_lab.runs import evaluation
+from ppo_lab.runs import evaluation, playing
 from tests.cli.helpers import QUICK, lab
 from tests.files import config, curves, episodes
 from tests.helpers import ENGINES, SMALL, build, device_of, gap, vec
@@ -120,9 +120,9 @@ def test_an_environment_built_by_hand_needs_an_eval_env(tmp_path):
 
 
 def test_short_episodes_are_not_favoured_and_endless_ones_are_cut(monkeypatch):
-    monkeypatch.setattr(evaluation, "MAX_STEPS", 20)
+    monkeypatch.setattr(playing, "MAX_STEPS", 20)
     env = sb3.common.vec_env.DummyVecEnv([partial(Scripted, length) for length in (1, 9, 99)])
-    found = evaluation.play(ppo_lab.PPO("MlpPolicy", env), env, 4, seed=0, may_repair=False)
+    found = playing.play(ppo_lab.PPO("MlpPolicy", env), env, 4, seed=0, may_repair=False)
     assert found == [(1, 1, "terminated"), (9, 9, "terminated"), (20, 20, "cut"), (1, 1, "terminated")]
 
 
@@ -170,7 +170,7 @@ def test_atari_is_evaluated_in_whole_games_under_the_wrappers_of_training():
     pytest.importorskip("ale_py")
     training = ppo_lab.make_env("BreakoutNoFrameskip-v4", 2, atari=True)
     with evaluation.env_like(training, 4) as env:
-        found = evaluation.play(Returning(env), env, 4, seed=0, may_repair=False)
+        found = playing.play(Returning(env), env, 4, seed=0, may_repair=False)
     for episode in (0, 3):  # the second starts in an environment that has played before
         env = sb3.common.env_util.make_atari_env("BreakoutNoFrameskip-v4", seed=episode)
         player, length, info = Returning(env), 0, {}

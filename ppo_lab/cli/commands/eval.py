@@ -18,7 +18,7 @@ def command(argv: Sequence[str], prog: str) -> None:
     parser.add_argument("run", help="the run's folder")
     args = parser.read_values(argv, (*_OWN, *PLAYING))
     with stored_run(args) as (model, env, seed):
-        from ppo_lab.runs.evaluation import MAX_STEPS, summary
+        from ppo_lab.runs.playing import MAX_STEPS, summary
 
         found = summary(play(model, env, args["episodes"], seed, sample=args["sample"]), seed)
     returns = found["returns"]

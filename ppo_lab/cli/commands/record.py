@@ -19,7 +19,7 @@ from ppo_lab.settings.schema import Setting
 from ppo_lab.utils.imports import require_extra
 
 if TYPE_CHECKING:
-    from ppo_lab.runs.evaluation import Episode, Step
+    from ppo_lab.runs.playing import Episode, Step
 
 _OWN = (
     Setting("episodes", readers.whole, 1, "how many"),
@@ -60,6 +60,9 @@ class _EpisodeRecorder:
     def __init__(self, env: Any, video_writer: Any) -> None:
         from stable_baselines3.common.vec_env import unwrap_vec_normalize
 
+        from ppo_lab.runs.playing import agents_of
+
+        self._agents = agents_of(env)
         self._env, self._film, self._normalizer = env, video_writer, unwrap_vec_normalize(env)
         self._rows: dict[str, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
 
@@ -67,7 +70,7 @@ class _EpisodeRecorder:
         self._keep("observations", observations, episodes)
         if self._normalizer is not None:
             self._keep("raw_observations", self._normalizer.old_obs, episodes)
-        if self._film is not None and episodes[0] >= 0:
+        if self._film is not None and episodes[: self._agents].max() >= 0:
             with explained("a picture of the environment"):
                 frame = self._env.get_images()[0]
             self._film.append_data(frame)
@@ -76,8 +79,9 @@ class _EpisodeRecorder:
         from ppo_lab.policy.action_parts import assembled, by_part
 
         actions = assembled(self._env.action_space, by_part(self._env.action_space, step.actions))
-        for name, rows in (("actions", actions), ("rewards", step.rewards), ("episode", step.episodes)):
+        for name, rows in (("actions", actions), ("episode", step.episodes)):
             self._keep(name, rows, step.episodes)
+        self._keep("rewards", step.rewards, step.rewarded)
 
     def arrays(self, episodes: list[Episode]) -> dict[str, Any]:
         import numpy as np
@@ -85,6 +89,7 @@ class _EpisodeRecorder:
         steps = {
             name: np.stack([row for key in sorted(rows) for row in rows[key]]) for name, rows in self._rows.items()
         }
+        steps["episode"] = np.unique(steps["episode"], return_inverse=True)[1]  # an agent may have missed a game
         return steps | dict(
             zip(("returns", "lengths", "ends"), map(np.array, zip(*episodes, strict=True)), strict=True)
         )

@@ -39,7 +39,12 @@ _OWN = (
     Setting("seeds", readers.whole, 3, "runs of each trial that is not pruned, and fresh runs of the best"),
     METRIC,
     Setting("out", readers.text, "best.yml", "the preset to write"),
-    Setting("trials_at_once", readers.whole, 4, "trials that train side by side, one run each"),
+    Setting(
+        "trials_at_once",
+        readers.whole,
+        None,
+        "trials that train side by side; by default 4, or one a GPU if that is more",
+    ),
     *launch.FLAGS,
 )
 # The search's runs are kept out of runs/, where `compare` would take each trial for an arm.
@@ -50,7 +55,7 @@ _HELPS = {
     "runs_dir": f"the search goes to <runs-dir>/<env>/<name> (default: {_RUNS_DIR})",
     **dict.fromkeys(("env_seed", "remote"), argparse.SUPPRESS),
 }
-_ALIKE_FAILURES = 8
+_ALIKE_FAILURES, _USUALLY_AT_ONCE = 8, 4
 
 
 def command(argv: Sequence[str], prog: str) -> None:
@@ -94,7 +99,8 @@ def _check(args: TrainArguments, base: RunSpec, space: Space, flags: Mapping[str
         require_storable(spec, flags, lambda path: args.spec({"env": given["env"], "preset": path}))
 
     for name in ("trials", "seeds", "trials_at_once"):
-        require(f"--{name.replace('_', '-')}", args.own[name], up_to(launch.MOST_RUNS))
+        if args.own[name] is not None:
+            require(f"--{name.replace('_', '-')}", args.own[name], up_to(launch.MOST_RUNS))
     if not space:
         raise UsageError("--search is missing. Name a setting and its range, as in 'learning_rate=log(1e-5,1e-2)'.")
     if base.settings["remote"] or base.settings["env_seed"] is not None:
@@ -117,7 +123,7 @@ def _best_trial(search: Search, own: Mapping[str, Any], seed: int, folder: Path)
     metric, ended = search.metric, []
     plan = f"{counted(own['trials'], 'trial')} of up to {counted(search.seeds, 'seed')}"
     print(f"{plan}, by their {METRICS[metric]}, in {folder}", flush=True)
-    for trial in search.run(own["trials"], own["trials_at_once"], seed):
+    for trial in search.run(own["trials"], own["trials_at_once"] or _default_at_once(folder), seed):
         ended.append(trial)
         result = trial.error or f"{trial.mean(metric):.6g} over {counted(len(trial.runs), 'seed')}"
         print(f"[{len(ended)}/{own['trials']}] {_shown(trial)}: {trial.state}: {result}", flush=True)
@@ -130,6 +136,17 @@ def _best_trial(search: Search, own: Mapping[str, Any], seed: int, folder: Path)
     if not (complete := [trial for trial in ended if trial.state == "complete"]):
         raise TrainingError(f"No trial finished all its seeds. The last failed with: {ended[-1].error}")
     return max(complete, key=lambda trial: (trial.mean(metric), trial.mean("auc")))
+
+
+def _default_at_once(folder: Path) -> int:
+    """It decides which values are tried, so a search keeps the one that it began with, on any machine."""
+    from ppo_lab.cli.sweeping.places import visible_gpus
+
+    note = folder / "trials-at-once.txt"
+    if not folder.exists() and (gpus := len(visible_gpus())) > _USUALLY_AT_ONCE:
+        folder.mkdir(parents=True)
+        note.write_text(f"{gpus}\n")
+    return readers.whole(note.read_text().strip()) if note.exists() else _USUALLY_AT_ONCE
 
 
 def _confirm(search: Search, best: Trial) -> None:

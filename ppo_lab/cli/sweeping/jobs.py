@@ -54,8 +54,10 @@ class Runner(Protocol):
         """Run all jobs, and yield their statuses. Closing the iterator stops those that are running."""
 
 
-def run_job(job: SweepJob, threads: int, report: Callable[[int], None]) -> str | None:
-    """Train or resume a job's run.
+def run_job(
+    job: SweepJob, threads: int, report: Callable[[int], None], report_gpu: Callable[[bool], object] = bool
+) -> str | None:
+    """Train or resume a job's run. `report` is told its steps, and `report_gpu` whether it uses a GPU.
 
     Returns the error message if it failed, which is `BUSY` if another process has it.
     """
@@ -64,6 +66,7 @@ def run_job(job: SweepJob, threads: int, report: Callable[[int], None]) -> str |
     from ppo_lab.cli.running import resume, train
 
     def reporting(model: Any, _: int) -> AbstractContextManager[None]:
+        report_gpu(model.device.type == "cuda" or torch.cuda.is_initialized())  # a simulator may use one by itself
         return repeating(_REPORT_SECONDS, lambda: report(model.num_timesteps))
 
     torch.set_num_threads(min(threads, torch.get_num_threads()))  # which follows OMP_NUM_THREADS

@@ -12,7 +12,7 @@ from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ppo_lab.cli.progress import new_bar, return_text
+from ppo_lab.cli.progress import new_bar, score_text
 from ppo_lab.cli.run_spec import RunSpec
 from ppo_lab.errors import UsageError
 from ppo_lab.runs.config import read_config, write_config
@@ -25,7 +25,12 @@ if TYPE_CHECKING:
     from ppo_lab.cli.sweeping.jobs import Runner, SweepJob
 
 FLAGS = (
-    Setting("jobs", readers.whole, None, "runs at once on this machine; by default one a core"),
+    Setting(
+        "jobs",
+        readers.whole,
+        None,
+        "runs at once on this machine; by default one a core, or one a GPU for runs that use one",
+    ),
     Setting("ray", readers.text, None, "the address of a Ray cluster to run on, or auto"),
     Setting("cpus_per_run", readers.number, 1.0, "on Ray"),
     Setting("gpus_per_run", readers.number, 0.0, "on Ray; may be a fraction"),
@@ -74,10 +79,11 @@ def runner_for(own: Mapping[str, Any]) -> Runner:
         from ppo_lab.cli.sweeping.local import run_here
 
         if (own["cpus_per_run"], own["gpus_per_run"]) != (1, 0):
-            raise UsageError("--cpus-per-run and --gpus-per-run need --ray. Here, --jobs shares the cores out.")
-        at_once = usable_cores() if own["jobs"] is None else own["jobs"]
-        require("--jobs", at_once, COUNT)
-        return partial(run_here, at_once=at_once, cores=usable_cores())
+            raise UsageError(
+                "--cpus-per-run and --gpus-per-run need --ray. Here, --jobs shares out the cores and the GPUs."
+            )
+        require("--jobs", own["jobs"], COUNT.or_none())
+        return partial(run_here, at_once=own["jobs"], cores=usable_cores())
     from ppo_lab.cli.sweeping.cluster import run_on_ray
     from ppo_lab.utils.imports import require_extra
 
@@ -145,5 +151,5 @@ def _outcome(job: SweepJob, error: str | None) -> str:
         config = read_config(job.folder)
     except (UsageError, OSError):
         return f"{job.folder}: the folder has moved; {job.folder.name}.log says where"
-    final = f": evaluation {return_text(config['evaluation']['return'])}" if "return" in config["evaluation"] else ""
+    final = f": {score}" if (score := score_text(config["evaluation"])) else ""
     return ". ".join(filter(None, (f"{job.folder}{final}", config.get("diagnosis"))))

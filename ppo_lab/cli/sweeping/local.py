@@ -13,6 +13,7 @@ from typing import Any
 
 from ppo_lab.cli.signals import stopping_on_signals
 from ppo_lab.cli.sweeping.jobs import BUSY, JobStatus, SweepJob, run_job
+from ppo_lab.cli.sweeping.places import VISIBLE, Place, Places, visible_gpus
 from ppo_lab.errors import UsageError
 from ppo_lab.runs.config import FolderInUse
 from ppo_lab.runs.folder import RunFolder
@@ -20,27 +21,30 @@ from ppo_lab.runs.folder import RunFolder
 _WAIT_SECONDS = 0.5
 
 
-def run_here(jobs: list[SweepJob], at_once: int, cores: int) -> Iterator[JobStatus]:
+def run_here(jobs: list[SweepJob], at_once: int | None, cores: int) -> Iterator[JobStatus]:
     """The local `Runner`. A job that another sweep is training goes to the end of the queue, and then waits for it."""
     forks = "forkserver" in multiprocessing.get_all_start_methods()
     context: Any = multiprocessing.get_context("forkserver" if forks else "spawn")
     if forks:
         context.set_forkserver_preload(["ppo_lab.cli.sweeping.preload"])
     postponed: set[SweepJob] = set()
-    threads, waiting = max(1, cores // min(at_once, len(jobs))), jobs[::-1]
+    places, waiting = Places(cores, visible_gpus(), at_once, len(jobs)), jobs[::-1]
     running: dict[Any, tuple[SweepJob, Any]] = {}
     try:
         while waiting or running:
-            while waiting and len(running) < at_once:
+            while waiting and (place := places.take(waiting[-1])) is not None:
                 job, (ours, theirs) = waiting.pop(), context.Pipe(duplex=False)
-                process = context.Process(target=_child, args=(job, threads, job in postponed, theirs))
+                process = context.Process(target=_child, args=(job, place, job in postponed, theirs))
                 process.start()
                 theirs.close()
                 running[ours] = job, process
             wait([*running, *(process.sentinel for _, process in running.values())])
             for pipe, (job, process) in list(running.items()):
-                if (status := _status_of(job, process, pipe)) is not None:
+                if isinstance(status := _status_of(job, process, pipe), bool):
+                    places.note_device(job, status)
+                elif status is not None:
                     if status.steps is None:
+                        places.give_back(job)
                         process.join()
                         del running[pipe]
                         pipe.close()
@@ -60,11 +64,12 @@ def log_of(job: SweepJob) -> Path:
     return job.folder.with_name(f"{job.folder.name}.log")
 
 
-def _status_of(job: SweepJob, process: Any, pipe: Connection) -> JobStatus | None:
+def _status_of(job: SweepJob, process: Any, pipe: Connection) -> JobStatus | bool | None:
+    """Once, when its model is built, a run says instead whether it is on a GPU."""
     alive = process.is_alive()
     with suppress(EOFError, BrokenPipeError):  # Windows raises the latter for a closed pipe
         if pipe.poll():
-            return JobStatus(job, *pipe.recv())
+            return sent if isinstance(sent := pipe.recv(), bool) else JobStatus(job, *sent)
         if alive:
             return None
     process.join()
@@ -73,7 +78,9 @@ def _status_of(job: SweepJob, process: Any, pipe: Connection) -> JobStatus | Non
     return JobStatus(job, None, f"Its process {cause}.")
 
 
-def _child(job: SweepJob, threads: int, waits: bool, pipe: Connection) -> None:
+def _child(job: SweepJob, place: Place, waits: bool, pipe: Connection) -> None:
+    if place.gpu is not None:
+        os.environ[VISIBLE] = place.gpu
     if hasattr(os, "setpgid"):  # so that only the sweep gets a Ctrl-C, and passes it on once
         os.setpgid(0, 0)
     job.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -92,7 +99,7 @@ def _child(job: SweepJob, threads: int, waits: bool, pipe: Connection) -> None:
             while (locked := _is_locked(job.folder)) and waits:
                 report(0)
                 time.sleep(_WAIT_SECONDS)
-            error = BUSY if locked else run_job(job, threads, report)
+            error = BUSY if locked else run_job(job, place.threads, report, pipe.send)
     except KeyboardInterrupt:
         error = "It was interrupted."
     with suppress(OSError):

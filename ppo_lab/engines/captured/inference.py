@@ -125,14 +125,14 @@ class CapturedActing(CapturedFunction):
 
 
 class CapturedRolloutStep(CapturedFunction):
-    """Acts, steps tensor environments and stores the transition, with one launch and no wait."""
+    """Acts on the device, and steps any tensor environments, with one launch and no wait."""
 
     def __init__(self, cache: GraphCache, device_step: DeviceStep, context: EngineContext) -> None:
         users = device_step.users_code
         capturable = cache.capturable(
             self._run,
             cache.networks.scope(*users, methods=methods_in("environment") if users else ()),
-            generators=[device_step.generator],
+            generators=device_step.generators,
             samples=leaves(device_step.observations),
             settings=device_step.settings,
         )

@@ -1,5 +1,6 @@
 """Runs many replicas of a `TensorEnv`, with resets, time limits and episode statistics."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -24,9 +25,11 @@ class Transition(NamedTuple):
     final_observations: Tree
     """The next observations before any reset."""
     episode_returns: Tensor
-    """The raw return of each episode so far. Like its length, it is final where `dones` is set."""
+    """The raw return of each episode so far, or NaN if that is unknown. It is final where `dones` is set."""
     episode_lengths: Tensor
     infos: dict[str, Tensor]
+    stepped: Tensor | None = None
+    """False where this step only reset the environment. None if there are no such steps."""
 
 
 class BatchedEnv:
@@ -111,7 +114,9 @@ def infos_of(step: Transition, seconds: float) -> list[dict[str, Any]]:
         ended.tolist(), step.episode_returns[ended].tolist(), step.episode_lengths[ended].tolist(), strict=True
     )
     for row, (env, total, steps) in enumerate(episodes):
-        infos[env] |= {"terminal_observation": take(finals, row), "episode": {"r": total, "l": steps, "t": seconds}}
+        infos[env]["terminal_observation"] = take(finals, row)
+        if not math.isnan(total):
+            infos[env]["episode"] = {"r": total, "l": steps, "t": seconds}
     return infos
 
 

@@ -1,4 +1,4 @@
-"""Steps a `TensorVecEnv`, and does the arithmetic of its `VecNormalize`, without leaving the device."""
+"""Steps an `OnDeviceVecEnv`, and does the arithmetic of its `VecNormalize`, without leaving the device."""
 
 from typing import Any
 
@@ -10,9 +10,10 @@ from torch import Tensor
 
 from ppo_lab.envs.normalization import observation_moments
 from ppo_lab.envs.partial import steps_like
-from ppo_lab.envs.tensor.batched import BatchedEnv, Transition
+from ppo_lab.envs.simulator.vec_env import SimulatorVecEnv
+from ppo_lab.envs.tensor.batched import Transition
 from ppo_lab.envs.tensor.check import action_dtype
-from ppo_lab.envs.tensor.classic import BUILT_IN
+from ppo_lab.envs.tensor.on_device import OnDeviceVecEnv
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
 from ppo_lab.policy.action_parts import assembled, first_choices, is_hybrid, split_columns
 from ppo_lab.utils.trees import Tree, to_numpy
@@ -23,23 +24,18 @@ class DeviceEnv:
 
     def __init__(self, env: VecEnv) -> None:
         self._vec_env = env
-        self._batched = batched = _batched_of(env)
-        self.tensor_env, self.device, self.generator = batched.env, batched.device, batched.generator
-        self.example_info = batched.example_info
-        self.runs_users_code = type(batched.env) not in BUILT_IN.values()
-        self.action_masks = batched.action_masks
+        self.batched = _batched_of(env)
+        self.device: torch.device = self.batched.device
         self._first_choices = None
         if is_hybrid(env.action_space):
             self._first_choices = torch.tensor(first_choices(env.action_space), dtype=torch.float32, device=self.device)
         self._normalizer = DeviceNormalizer(env, self.device) if isinstance(env, VecNormalize) else None
 
     def is_view_of(self, env: VecEnv) -> bool:
-        return env is self._vec_env and _batched_of(env) is self._batched
+        return env is self._vec_env and _batched_of(env) is self.batched
 
-    def settings(self) -> tuple[Any, ...]:
-        """The settings that a captured step would freeze."""
-        plain = [value for value in vars(self.tensor_env).values() if isinstance(value, (int, float, str, type(None)))]
-        return (*plain, *(self._normalizer.settings() if self._normalizer else ()))
+    def normalizer_settings(self) -> tuple[Any, ...]:
+        return self._normalizer.settings() if self._normalizer else ()
 
     def load(self) -> None:
         """Copy the normaliser's statistics to the device."""
@@ -49,7 +45,7 @@ class DeviceEnv:
     def save(self) -> None:
         """Copy them back to the wrapper."""
         if self._normalizer is not None:
-            self._normalizer.save(self._batched.observations)
+            self._normalizer.save(self.batched.observations)
 
     def step(self, actions: Tensor, active: Tensor | None) -> Transition:
         """Hybrid actions are given flat, as the policy has them."""
@@ -57,14 +53,15 @@ class DeviceEnv:
             space = self._vec_env.action_space
             columns = split_columns(space, actions + self._first_choices)
             actions = assembled(space, (values.to(action_dtype(part)) for part, values in columns))
-        step = self._batched.step(actions, active)
+        step = self.batched.step(actions, active)
         return step if self._normalizer is None else self._normalizer.apply(step, active)
 
 
 def why_not_on_device(env: VecEnv) -> str | None:
-    """For a `TensorVecEnv` under any wrappers: which of them needs NumPy, or None."""
+    """For an `OnDeviceVecEnv` under any wrappers: which of them needs NumPy, or None."""
     inner = env.venv if type(env) is VecNormalize and steps_like(env, VecNormalize) else env
-    return None if steps_like(inner, TensorVecEnv) else f"{type(inner).__name__} steps through NumPy"
+    is_plain = steps_like(inner, TensorVecEnv) or steps_like(inner, SimulatorVecEnv)
+    return None if is_plain else f"{type(inner).__name__} steps through NumPy"
 
 
 def example_observations(env: VecEnv) -> Tree:
@@ -73,8 +70,8 @@ def example_observations(env: VecEnv) -> Tree:
     return env.normalize_obs(raw) if isinstance(env, VecNormalize) else raw
 
 
-def _batched_of(env: VecEnv) -> BatchedEnv:
-    assert isinstance(env.unwrapped, TensorVecEnv)
+def _batched_of(env: VecEnv) -> Any:
+    assert isinstance(env.unwrapped, OnDeviceVecEnv)
     return env.unwrapped.batched
 
 
@@ -141,9 +138,12 @@ class DeviceNormalizer:
     def apply(self, step: Transition, active: Tensor | None) -> Transition:
         wrapper, rewards = self._wrapper, step.rewards
         self._raw_rewards.copy_(rewards)
+        acting = active
+        if step.stepped is not None:  # no action follows an episode's last observation
+            active, acting = step.stepped, ~step.dones
         if wrapper.training:
             for key, moments in self._observed.items() if wrapper.norm_obs else ():
-                moments.update(step.observations if key is None else step.observations[key], active)
+                moments.update(step.observations if key is None else step.observations[key], acting)
             returns = self._returns * wrapper.gamma + rewards
             self._returns.copy_(returns if active is None else returns.where(active, self._returns))
             self._discounted.update(self._returns, active)

@@ -11,6 +11,7 @@ from torch import Tensor
 from ppo_lab.envs.tensor.base import TensorEnv
 from ppo_lab.errors import UsageError, describe, unknown
 from ppo_lab.utils.imports import require_extra
+from ppo_lab.utils.memory import keep_jax_from_preallocating
 from ppo_lab.utils.trees import tree_map
 
 
@@ -30,12 +31,14 @@ def from_jax(
     :param observe: `observe(state) -> observation`; by default the state itself
     """
     require_extra("JAX", "from_jax", "jax")
+    keep_jax_from_preallocating()
     return JaxEnv(reset, step, observe or (lambda state: state), observation_space, action_space, max_episode_steps)
 
 
 def from_gymnax(env: Any, params: Any = None) -> TensorEnv:
     """A TensorEnv from a gymnax environment or its id. `params` defaults to the environment's own."""
     require_extra("JAX", "from_gymnax", "jax", "gymnax")
+    keep_jax_from_preallocating()
     gymnax = import_module("gymnax")
     if isinstance(env, str):
         if env not in gymnax.registered_envs:

@@ -36,6 +36,8 @@ class Truncations(NamedTuple):
     gamma: Any
     final_observations: Tree
     """With an LSTM, they are `Inputs` that also hold its states after that step."""
+    are_cut: Any = None
+    """If this mask is given, the other entries are not truncations, and get nothing."""
 
 
 class _Watched:
@@ -191,13 +193,14 @@ class Buffer(RolloutBuffer):
         """The truncations that have not been bootstrapped yet, joined into one."""
         if not self.truncations:
             return None
-        (steps, envs, gammas, finals), self.truncations = zip(*self.truncations, strict=True), []
+        (steps, envs, gammas, finals, _), self.truncations = zip(*self.truncations, strict=True), []
         joined = finals[0] if len(finals) == 1 else tree_map(lambda *parts: torch.cat(parts), *finals)
         return Truncations(list(steps), list(envs), np.array(gammas, dtype=np.float32), joined)
 
     def add_bootstraps(self, cut: Truncations, final_values: Tensor) -> None:
         rewards, where = vars(self)["rewards"], (cut.steps, cut.envs)
         own, added = rewards[where], cut.gamma * self._converted(final_values)
+        added = added if cut.are_cut is None else added.where(cut.are_cut, 0.0)
         rewards[where] = own + added
         if self.details.is_for_variant:
             gamma = torch.as_tensor(cut.gamma).expand(len(own))

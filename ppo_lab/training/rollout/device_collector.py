@@ -1,4 +1,4 @@
-"""Collects from tensor environments, which step on the training device."""
+"""Collects from tensor environments and simulators, which step on the training device."""
 
 import math
 from collections.abc import Callable
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ppo_lab.engines.selector import EngineSelector
+from ppo_lab.envs.gaps import gaps_of
 from ppo_lab.envs.tensor.batched import infos_of
 from ppo_lab.errors import NanOutputs, UsageError
 from ppo_lab.policy.action_parts import choices_of
@@ -33,7 +34,7 @@ _STORED_LOCALS = {"actions", "rewards", "values", "log_probs", "action_masks"}
 
 
 class DeviceCollector:
-    """The `Collector` of one rollout on a `TensorVecEnv`.
+    """The `Collector` of one rollout on an `OnDeviceVecEnv`.
 
     The engine runs the policy and `DeviceRolloutStep` together, and the host only counts the steps. It waits for the
     device only when the rollout ends, a callback reads `locals`, or the stopping rule needs `dones`.
@@ -50,6 +51,7 @@ class DeviceCollector:
     ) -> None:
         self._model, self._buffer, self._engines, self._check = model, buffer, engines, check
         self._state, self._to_env = state, translation.to_env
+        self._has_gaps = model.env is not None and gaps_of(model.env) is not None
         self._device_step = buffer.device_step(model, model._last_obs)
         self._given_to_callback: dict[str, Any] = {}
         self._timesteps = [model.num_timesteps]  # before the first step, and after each
@@ -62,6 +64,7 @@ class DeviceCollector:
         if active is not None and (mask := self._device_step.active) is not None:
             mask.copy_(upload(torch.from_numpy(active), mask.device))
         self._engines.rollout_step(self._device_step)
+        self._device_step.finish()
         taken = self._buffer.n_envs if active is None else int(np.count_nonzero(active))
         self._timesteps.append(self._timesteps[-1] + taken)
         return taken
@@ -111,7 +114,8 @@ class DeviceCollector:
     def run(self, steps: int, after_step: Callable[[], None]) -> None:
         """A critic whose values may not wait has to see each step's final observations before the next."""
         model, buffer, counts = self._model, self._buffer, self._timesteps
-        if self._engines.context.defers_values or not self._device_step.time_limit:
+        may_wait = self._engines.context.defers_values or not self._device_step.time_limit
+        if may_wait and self._device_step.is_whole_in_graph:
             for taken in self._engines.rollout_steps(self._device_step, steps):
                 model.num_timesteps += taken * buffer.n_envs
                 counts.extend(range(counts[-1] + buffer.n_envs, counts[-1] + taken * buffer.n_envs + 1, buffer.n_envs))
@@ -123,11 +127,16 @@ class DeviceCollector:
     def last_inputs(self) -> Tree:
         return self._device_step.critic_inputs()
 
+    def close(self) -> None:
+        """The steps are in order."""
+
     def finish(self) -> None:
         """Bring the model and the wrappers up to date, check the rollout, and report the episodes that ended."""
         model, device_step = self._model, self._device_step
         was_edited = self._at_start is not None and not same_trees(self._at_start, self._models_copies())
         device_step.env.save()
+        if self._has_gaps:
+            self._count_valid_steps()
         model._last_obs, model._last_episode_starts = to_numpy(device_step.observations), self.dones()
         if device_step.lstm_states is not None:
             self._state.lstm_states = to_numpy(device_step.lstm_states)
@@ -142,12 +151,19 @@ class DeviceCollector:
             self._require_finite()
         self._report_episodes()
 
+    def _count_valid_steps(self) -> None:
+        """A simulator's steps that only reset an environment have been counted so far, to spare a wait at each."""
+        counted, valid = self._timesteps, self._buffer.valid[: len(self._timesteps) - 1]
+        self._timesteps = [counted[0], *(counted[0] + valid.sum(1).cumsum(0)).tolist()]
+        self._model.num_timesteps -= counted[-1] - self._timesteps[-1]
+
     def _report_episodes(self) -> None:
         returns, lengths = (
             quick_view(x).reshape(-1) for x in (self._device_step.episode_returns, self._device_step.episode_lengths)
         )
         n_envs, episodes = self._buffer.n_envs, self._state.episodes
-        ended = lengths[: (len(self._timesteps) - 1) * n_envs].nonzero()
+        taken = slice((len(self._timesteps) - 1) * n_envs)
+        ended = ((lengths[taken] > 0) & (returns[taken] == returns[taken])).nonzero()  # NaN: its start was not seen
         ended = ended.flatten() if isinstance(ended, Tensor) else ended[0]
         if len(ended) > (most := _MAX_REPORTED_EPISODES):
             ended = ended[np.arange(most) * len(ended) // most]

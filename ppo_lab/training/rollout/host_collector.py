@@ -13,8 +13,9 @@ from torch import Tensor
 
 from ppo_lab.engines.interface import ActingSeries
 from ppo_lab.engines.selector import EngineSelector
+from ppo_lab.envs.gaps import gaps_of
 from ppo_lab.envs.partial import partial_step
-from ppo_lab.envs.stepping import runs_only_libraries, skips_steps, step_function
+from ppo_lab.envs.stepping import runs_only_libraries, step_function
 from ppo_lab.errors import Disagreement
 from ppo_lab.policy.spaces import SpaceTranslation
 from ppo_lab.settings.rules import as_number
@@ -24,6 +25,7 @@ from ppo_lab.training.rollout.callbacks import Lazy
 from ppo_lab.training.rollout.finite import FiniteCheck, bad_number, first_bad, looks_finite, require_finite
 from ppo_lab.training.rollout.host_inputs import HostInputs
 from ppo_lab.training.rollout.state import CollectionState
+from ppo_lab.training.rollout.turns import join_turns
 from ppo_lab.users_code import is_patch
 from ppo_lab.utils.trees import Tree, leaves, to_numpy, tree_map
 
@@ -51,7 +53,8 @@ class HostCollector:
         self._model = model
         self._buffer, self._engines, self._check = buffer, engines, check
         self._episodes, self._translation, self._details = state.episodes, translation, buffer.details
-        self._env, self._skips_steps, context = env, skips_steps(env), engines.context
+        self._env, self._gaps, context = env, gaps_of(env), engines.context
+        self._turns: list[tuple[np.ndarray, np.ndarray]] = []  # in a turn-based game, each step's `Gaps`
         needs_every_info = (
             has_callback
             or context.is_watched
@@ -62,9 +65,7 @@ class HostCollector:
         )
         is_eager = engines.names["act"] == "eager"
         self._step_envs = step_function(env, context.is_watched, not needs_every_info, compiles=not is_eager)
-        self._can_run = not (
-            is_eager or needs_every_info or self._skips_steps or buffer.input_fields or translation.needed
-        )
+        self._can_run = not (is_eager or needs_every_info or self._gaps or buffer.input_fields or translation.needed)
         is_long = buffer.max_steps >= _STEPS_FOR_A_LOOK * env.num_envs
         self._draws_ahead = self._can_run and is_long and context.defers_values and runs_only_libraries(env)
         self._translates = translation.needed
@@ -101,9 +102,12 @@ class HostCollector:
         except KeyboardInterrupt:  # only some environments may have stepped, so the next `learn` must reset them
             model._last_obs = None
             raise
-        self._stepped = vars(self._env.unwrapped)["stepped"] if self._skips_steps else active
+        self._stepped = self._completed = active
+        if (gaps := self._gaps) is not None:
+            self._stepped, self._completed = gaps.stepped, gaps.completed
+            self._turns += [(gaps.stepped, gaps.completed)] * gaps.has_turns
         if self._inputs is not None:
-            self._inputs.note_step(outputs, self._outcome, active)
+            self._inputs.note_step(outputs, self._outcome, active, self._stepped)
         return buffer.n_envs if self._stepped is None else int(np.count_nonzero(self._stepped))
 
     def locals(self) -> dict[str, Any]:
@@ -128,7 +132,7 @@ class HostCollector:
         model, buffer, fields = self._model, self._buffer, self._outputs
         new_obs, rewards, dones, infos = self._outcome
         if infos is not None:
-            self._report(self._stepped)
+            self._report(self._completed)
         elif not looks_finite(new_obs):
             self._check.step(new_obs, rewards, model.num_timesteps)
         if self._observation_copy is not None:  # the callback may have edited it
@@ -148,14 +152,14 @@ class HostCollector:
         if infos is not None:
             self._note_episode_ends(dones, infos)
         if self._details.info_keys:
-            self._details.store_infos(infos, self._step, buffer.max_steps, self._stepped, model.num_timesteps)
+            self._details.store_infos(infos, self._step, buffer.max_steps, self._completed, model.num_timesteps)
         if self._inputs is not None:
             self._inputs.commit()
         buffer.pos = self._step + 1
         model._last_obs, model._last_episode_starts = new_obs, np.array(dones)  # a `VecEnv` may rewrite its array
-        if self._stepped is not None:  # an environment that took no step is still at the start of an episode
+        if self._stepped is not None:  # an environment that took no step may still be at the start of an episode
             buffer.valid[self._step] = self._stepped
-            model._last_episode_starts = dones | ~self._stepped
+            model._last_episode_starts = dones | (fields["episode_starts"] & ~self._stepped)
 
     def run(self, steps: int, after_step: Callable[[], None]) -> None:
         """The engine keeps the policy's fields of each step, and they are stored together at the end."""
@@ -191,6 +195,10 @@ class HostCollector:
         if not looks_finite(rewards := buffer.rewards[: buffer.pos]) and (found := first_bad(rewards, 2)):
             (step, env), value = found
             raise bad_number("reward", value, env, self._first_timestep + int(buffer.valid[: step + 1].sum()))
+
+    def close(self) -> None:
+        if self._turns:
+            join_turns(self._buffer, *map(np.stack, zip(*self._turns, strict=True)))
 
     def _run(self, series: ActingSeries, after_step: Callable[[], None]) -> None:
         """The same as `step` and `commit`. Each line here counts, beside an environment as quick as CartPole."""

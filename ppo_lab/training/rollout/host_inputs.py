@@ -34,14 +34,19 @@ class HostInputs:
         self._inputs = inputs
         return inputs
 
-    def note_step(self, outputs: dict[str, Any], outcome: Any, active: np.ndarray | None) -> None:
-        """Take the next states out of the policy's outputs. A paused environment keeps its old ones."""
+    def note_step(
+        self, outputs: dict[str, Any], outcome: Any, active: np.ndarray | None, stepped: np.ndarray | None
+    ) -> None:
+        """Take the next states out of the policy's outputs. Where its action was not used, the old ones are kept.
+
+        `active` is the mask of a partial step. `stepped` is that, or the one of the environment's `Gaps`.
+        """
         if self._reader is not None:
             self._reader.note_step(outcome[3], outcome[2], active)
         if self._is_recurrent:
             self._next_states = outputs.pop(NEXT_STATES)
-            if active is not None:
-                self._next_states[~active] = self._inputs.lstm_states[~active]
+            if stepped is not None:
+                self._next_states[~stepped] = self._inputs.lstm_states[~stepped]
 
     def locals(self) -> dict[str, Any]:
         """The variables that sb3-contrib's loops have beside SB3's."""

@@ -48,6 +48,9 @@ class Collector(Protocol):
     def finish(self) -> None:
         """Called once after the last step, also after an error."""
 
+    def close(self) -> None:
+        """Called once the values are complete, to bring each environment's transitions into consecutive rows."""
+
 
 class StoppingRule:
     """Says when a rollout ends, and which environments take the next step. This is the done-until-all rule.
@@ -56,14 +59,14 @@ class StoppingRule:
     all are finished, or after `max_steps` steps. With `max_mult=1` that is always after `n_steps`.
     """
 
-    def __init__(self, n_steps: int, max_mult: float, tail: str, n_envs: int, skips_steps: bool = False) -> None:
+    def __init__(self, n_steps: int, max_mult: float, tail: str, n_envs: int, has_gaps: bool = False) -> None:
         self.n_steps = n_steps
         self.max_steps = max_steps(n_steps, max_mult)
         self._tail = tail
         self._finished = np.zeros(n_envs, dtype=bool)
         self.active: np.ndarray | None = None
         """The environments that take the next step, or None for all."""
-        fixed = (tail == "drop" or self.max_steps == n_steps) and not skips_steps
+        fixed = (tail == "drop" or self.max_steps == n_steps) and not has_gaps
         self.usual_count = n_steps * n_envs if fixed else None
         """The number of valid samples, if every rollout has the same."""
 
@@ -149,6 +152,7 @@ class RolloutLoop:
         if details.is_for_variant:
             details.stepped = torch.as_tensor(buffer.valid).clone()
         self._rule.mask(buffer.valid)
+        self._collector.close()
 
     def end(self, last_values: Tensor) -> None:
         """Call `on_rollout_end` with the locals that SB3 has at that point, and log the rollout's size."""

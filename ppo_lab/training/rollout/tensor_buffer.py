@@ -1,4 +1,4 @@
-"""The rollout buffer of tensor environments: the same fields, as tensors that stay on the device."""
+"""The rollout buffer of tensor environments and simulators: the same fields, as tensors that stay on the device."""
 
 from operator import itemgetter, methodcaller
 from typing import Any
@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ppo_lab.envs.simulator.vec_env import SimulatorVecEnv
 from ppo_lab.envs.tensor.device_env import DeviceEnv
 from ppo_lab.errors import UsageError
 from ppo_lab.fields import FlatRollout
 from ppo_lab.maths import explained_variance
 from ppo_lab.training.model import Model
 from ppo_lab.training.rollout.buffer import Buffer, Truncations
-from ppo_lab.training.rollout.device_step import DeviceRolloutStep
+from ppo_lab.training.rollout.details import Bootstraps
+from ppo_lab.training.rollout.device_step import DeviceRolloutStep, SimulatorStep, TensorEnvStep
 from ppo_lab.utils.trees import Tree, leaves, quick_view, take, tree_map
 
 _FLATTEN = methodcaller("flatten", 0, 1)
@@ -64,7 +66,8 @@ class TensorBuffer(Buffer):
         pauses = model.tail == "pause" and model.max_mult > 1
         if self._step is None or not self._step.fits(model.env, pauses):
             env, squashed = DeviceEnv(model.env), model.policy.squash_output
-            self._step = DeviceRolloutStep(env, self._storage, self.action_space, first, squashed, pauses, self.details)
+            kind = SimulatorStep if isinstance(model.env.unwrapped, SimulatorVecEnv) else TensorEnvStep
+            self._step = kind(env, self._storage, self.action_space, first, squashed, pauses, self.details)
         self.details.infos = self._step.infos
         return self._step
 
@@ -79,6 +82,12 @@ class TensorBuffer(Buffer):
         assert self._step is not None
         steps, envs = self._step.episode_lengths[: self.buffer_size].nonzero(as_tuple=True)
         return steps, envs, take(self._step.next_observations, (steps, envs))
+
+    def close(self) -> None:
+        super().close()
+        if self._step is not None and (cuts := self.details.joined_bootstraps(self.device)) is not None:
+            are_cut = self._step.truncated[cuts.steps, cuts.envs]  # `take_truncations` may have listed others too
+            self.details.bootstraps = [Bootstraps(*(take(each, are_cut) for each in cuts))] if are_cut.any() else []
 
     def stored_bytes(self, steps: int) -> int:
         return 0
@@ -123,6 +132,16 @@ class TensorBuffer(Buffer):
         start, self._bootstrapped_steps = self._bootstrapped_steps, self.pos
         if self._step is None or not self._step.time_limit or start == self.pos:
             return None
+        if start + 1 == self.pos and self.device.type != "cpu":  # to find those that were cut, the host would wait
+            envs = torch.arange(self.n_envs, device=self.device)
+            steps, finals, are_cut = (
+                torch.full_like(envs, start),
+                self._step.latest_finals(start),
+                self._step.truncated[start],
+            )
+            return Truncations(
+                steps, envs, self._bootstrap_gamma, self._step.inputs_after(steps, envs, finals), are_cut
+            )
         if not self._step.has_truncations(start, self.pos):
             return None
         steps, envs, finals = self._step.truncations(start, self.pos)

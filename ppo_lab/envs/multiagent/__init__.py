@@ -1,0 +1,1 @@
+"""PettingZoo's games, in which all agents share one policy. Nothing here imports PettingZoo."""

@@ -1,0 +1,1 @@
+"""Simulators that step themselves on tensors. Nothing here imports one."""
