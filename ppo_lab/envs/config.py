@@ -19,7 +19,7 @@ from ppo_lab.envs.remote.client import RemoteVecEnv
 from ppo_lab.envs.simulator.vec_env import SimulatorVecEnv
 from ppo_lab.envs.tensor.vec_env import TensorVecEnv
 from ppo_lab.envs.vector import GymnasiumVecEnv
-from ppo_lab.envs.wrapper_settings import describe_chain, describe_simulator
+from ppo_lab.envs.wrapper_settings import describe_chain, describe_game, describe_simulator
 from ppo_lab.envs.wrappers import layers
 from ppo_lab.errors import UsageError
 from ppo_lab.settings import expressions
@@ -59,7 +59,7 @@ def describe_stack(env: VecEnv, prints: Fingerprints, own: Sequence[object] = ()
     if not each and not isinstance(base, RemoteVecEnv):
         inner = base.vector_env.unwrapped if isinstance(base, GymnasiumVecEnv) else base
         if isinstance(base, PettingZooVecEnv):
-            each = [describe_chain(layers_of(game.env), own) for game in base.games]
+            each = [describe_game(layers_of(game.env), own) for game in base.games]
         elif isinstance(base, SimulatorVecEnv):
             each = [describe_simulator(base.env, base.groups, own)]
         else:

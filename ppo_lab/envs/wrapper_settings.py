@@ -65,13 +65,37 @@ def describe_chain(chain: Sequence[Any], own: Sequence[object] = (), has_base: b
 
 
 def describe_simulator(simulator: Any, groups: Mapping[str, Any], own: Sequence[object]) -> Described:
-    """Its tensors are its state, which differs from seed to seed, so they do not count. Its `cfg` does."""
+    """Its tensors are its state, which differs from seed to seed, so they do not count.
+
+    The task is described by its `cfg`, or without one by the environments that it wraps.
+    """
     prints = Fingerprints(own, with_tensors=False)
     settings = prints.settings_of(simulator) | dict(groups)
     if config := getattr(simulator, "cfg", None):
         settings = {name: each for name, each in settings.items() if name != "env"} | {"cfg": prints.of(config)}
+    elif inner := _wrapped_by(simulator):
+        settings["env"] = prints.of([[type(each), prints.settings_of(each)] for each in inner])
     described = {"id": None, "name": prints.of(type(simulator)), "settings": settings, "keywords": {}}
     return Described(described, [], prints.modules, prints.scripts)
+
+
+def describe_game(chain: Sequence[Any], own: Sequence[object]) -> Described:
+    """PettingZoo's own games keep their arguments. Their other attributes, such as a world, may be drawn at random."""
+    described, game = describe_chain(chain, [*own, *chain]), chain[-1]
+    if described.base is None or not hasattr(game, "_ezpickle_kwargs"):
+        return described
+    prints, given = Fingerprints(own), dict(enumerate(game._ezpickle_args)) | game._ezpickle_kwargs
+    settings = {str(name): prints.of(value) for name, value in given.items() if not is_of_one_run(str(name))}
+    now = described.base["settings"].items()  # the user may have set an attribute since
+    numbers = {name: value for name, value in now if name in settings and isinstance(value, (int, float))}
+    return described._replace(base=described.base | {"name": str(game), "settings": settings | numbers})
+
+
+def _wrapped_by(outer: Any) -> list[Any]:
+    found: list[Any] = []
+    while (outer := getattr(outer, "env", None)) is not None and all(outer is not each for each in found):
+        found.append(outer)
+    return found
 
 
 def _edited_physics(base: Any, changing: Collection[str]) -> dict[str, str]:

@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
+from mpe2 import simple_spread_v4 as spread
 from sb3_contrib.common.maskable.evaluation import evaluate_policy
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.vec_env import VecMonitor
@@ -260,12 +261,19 @@ def test_the_command_line_takes_both_kinds(env, more, here):
     assert np.bincount(game["episode"]).tolist() == game["lengths"].tolist()
 
 
-def test_games_that_differ_are_different_arms(tmp_path):
-    for name, (seed, order) in {"a": (0, "abab"), "b": (1, "abab"), "c": (0, "ab")}.items():
-        model = ppo_lab.PPO("MlpPolicy", InTurns(order), n_steps=4, batch_size=4, seed=seed, engine="eager")
-        model.learn(1, run_dir=tmp_path / name)
-    arms = [json.loads((tmp_path / name / "config.json").read_text())["arm"] for name in "abc"]
-    assert arms[0] == arms[1] != arms[2]
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [(partial(InTurns, "abab"), partial(InTurns, "ab")), (spread.parallel_env, partial(spread.parallel_env, N=2))],
+    ids=["scripted", "random world"],
+)
+def test_runs_are_pooled_if_their_games_are_alike(one, other, tmp_path):
+    for name, (seed, factory) in {"a": (0, one), "b": (1, one), "c": (0, other)}.items():
+        env = from_pettingzoo(lambda: factory(), 2)  # noqa: B023
+        model = ppo_lab.PPO("MlpPolicy", env, n_steps=4, batch_size=4, n_epochs=1, seed=seed, engine="eager")
+        model.learn(1, run_dir=tmp_path / name, eval_episodes=1)
+    configs = [json.loads((tmp_path / name / "config.json").read_text()) for name in "abc"]
+    assert configs[0]["arm"] == configs[1]["arm"] != configs[2]["arm"]
+    assert all("return" in config["evaluation"] for config in configs)
 
 
 def test_what_cannot_work_is_refused():

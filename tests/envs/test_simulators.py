@@ -269,6 +269,26 @@ def test_a_run_is_scored_by_its_training_episodes_and_resumed(tmp_path, capsys):
     assert "scored by training episodes" in " ".join(capsys.readouterr().out.split())
 
 
+class Task:
+    def __init__(self, gravity):
+        self.gravity = gravity
+
+
+class AroundTask(Counting):
+    """As in MuJoCo Playground, it has no `cfg`, and random numbers go into making the environment that it wraps."""
+
+    def __init__(self, task):
+        super().__init__(2)
+        self.env = (task, torch.rand(1))[0]
+
+
+def test_runs_are_pooled_by_the_task_inside_the_wrapper(tmp_path):
+    for name, (seed, gravity) in {"a": (0, 9.8), "b": (1, 9.8), "c": (0, 1.6)}.items():
+        model_on(AroundTask(Task(gravity)), seed=seed).learn(1, run_dir=tmp_path / name)
+    first, second, third = (config_of(tmp_path / name)["arm"] for name in "abc")
+    assert first == second != third
+
+
 def test_an_eval_env_in_mid_episode_is_scored_on_whole_ones(tmp_path):
     other = Counting(2)
     other.episode_length_buf += 1

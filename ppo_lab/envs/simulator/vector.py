@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.wrappers.vector import ArrayConversion
 from torch import Tensor
 
 from ppo_lab.envs.arrays import layout, require_array_spaces
@@ -22,9 +21,7 @@ _WITHOUT_TENSORS = ("gymnasium.", "ale_py.", "supersuit.")
 def reset_to_tensors(env: VectorEnv[Any, Any, Any]) -> Any:
     """What its reset returns, if that has tensors, and else None. Nothing but a reset would show that."""
     chain = [*(wrappers := vector_wrappers(env)), wrappers[-1].env if wrappers else env]
-    if all(
-        type(each).__module__.startswith(_WITHOUT_TENSORS) and not isinstance(each, ArrayConversion) for each in chain
-    ):
+    if not any(map(_may_return_tensors, chain)):
         return None
     found = env.reset()
     observations = found[0] if isinstance(found, tuple) else found
@@ -113,6 +110,12 @@ class TensorVector(Interface):
         found = dict(enumerate(tree)) if isinstance(tree, tuple) else tree if isinstance(tree, dict) else {}
         parts = {key: self.observed(f"{key!r} in {name}", found.get(key), part) for key, part in self._spaces.items()}
         return tuple(parts.values()) if isinstance(tree, tuple) else parts
+
+
+def _may_return_tensors(layer: object) -> bool:
+    """The conversions go by their name, since importing them needs one of Gymnasium's extras."""
+    converts = any(kind.__name__ == "ArrayConversion" for kind in type(layer).__mro__)
+    return converts or not type(layer).__module__.startswith(_WITHOUT_TENSORS)
 
 
 def _as_tree(observations: Any) -> Tree:
