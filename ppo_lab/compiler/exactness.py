@@ -17,7 +17,7 @@ _JUMPING = {
     *("eq", "ne", "lt", "le", "gt", "ge", "sign", "sgn", "heaviside", "bucketize", "searchsorted"),
 }
 _INEXACT_KERNELS = {
-    *("exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "sin", "cos", "atan2", "pow"),
+    *("exp", "expm1", "log", "log1p", "tanh", "erf", "sigmoid", "elu", "sin", "cos", "atan2", "pow"),
     *("sum", "window_product_by_column"),  # the latter for average pooling
 }
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm", "convolution", "convolution_backward"}

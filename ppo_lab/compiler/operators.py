@@ -56,6 +56,25 @@ for _name in (
     RULES[_name] = partial(_arithmetic, _name)
 
 
+@rule("elu")
+def _elu(code: Emitter, out: Tensor, x: Tensor, *scales: Any) -> None:
+    if any(scale != 1 for scale in scales):
+        raise NoKernel
+    _arithmetic("elu", code, out, x)
+
+
+@rule("elu_backward")
+def _elu_backward(code: Emitter, out: Tensor, grad: Tensor, *rest: Any) -> None:
+    """Below 0, the derivative is the result plus 1. That is computed again here, and `simplify.py` drops the repeat."""
+    *scales, is_result, saved = rest
+    if any(scale != 1 for scale in scales):
+        raise NoKernel
+    if not is_result:
+        _elu(code, result := code.intermediate(torch.empty_like(saved)), saved)
+        saved = result
+    _arithmetic("elu_backward", code, out, grad, saved)
+
+
 @rule("add")
 def _add(code: Emitter, out: Tensor, a: Tensor, b: Any, alpha: Any = 1) -> None:
     if alpha == 1:

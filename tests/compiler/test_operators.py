@@ -41,6 +41,7 @@ UNARY |= {f"to {dtype}": lambda x, dtype=dtype: x.nan_to_num().clamp(0, 200).to(
 UNARY |= {
     "numbers": lambda x: (2 - x * 1 + 1) * 0.5 > 1,
     "clamp": lambda x: x.clamp(1, 3),
+    "elu": functional.elu,
     "whole division": lambda x: (x // 3 if not x.is_floating_point() else x, x % 3),
 }
 BINARY = named(
@@ -52,6 +53,7 @@ BINARY |= {
     "in place": lambda a, b: a.mul_(b),
     "out": lambda a, b: torch.add(a, b, out=a),
     "copy": lambda a, b: a.copy_(b),
+    "elu_backward": lambda a, b: aten.elu_backward(a, 1, 1, 1, True, b),
     "tanh_backward": aten.tanh_backward,
     "threshold_backward": lambda a, b: aten.threshold_backward(a, b, 0),
     "cat": lambda a, b: (torch.cat([a, b.expand_as(a)], -1), torch.stack([b, b])),

@@ -115,7 +115,9 @@ def _all() -> Iterator[tuple[str, Elementwise]]:
         yield name, Elementwise(getattr(functions, name), ("float32",) * 2)
         yield name, Elementwise(_from_c_library(name, "float64"), ("float64",) * 2, is_scalar=True)
     yield "sigmoid", Elementwise(functions.sigmoid, ("float32",) * 2)
-    # The last steps of the two commonest activations, since they are in nearly every backward pass.
+    yield "elu", Elementwise(lambda x: where(x > 0, x, functions.expm1(x)), ("float32",) * 2)
+    # The last steps of the commonest activations, since they are in nearly every backward pass.
+    yield "elu_backward", Elementwise(lambda grad, y: where(y <= 0, grad * (y + 1), grad), ("float32",) * 3)
     yield "tanh_backward", Elementwise(lambda grad, y: grad * (-y).times_plus(y, 1), ("float32",) * 3)
     yield "threshold_backward", Elementwise(lambda grad, x, limit: where(x <= limit, 0, grad), ("float32",) * 4)
 
