@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium import spaces
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -53,6 +54,8 @@ class Predictor:
         deterministic: bool,
         action_masks: Any,
     ) -> tuple[Any, State]:
+        if hasattr(observation, "batch_size") and hasattr(observation, "items"):
+            observation = _from_tensor_dict(observation, model.observation_space)
         policy, observation = model.policy, translation.to_policy(observation)
         if model.critic_only and isinstance(observation, dict):
             observation = {key: part for key, part in observation.items() if key not in model.critic_only}
@@ -74,6 +77,12 @@ class Predictor:
         if carries:
             self._dropped = episode_start, state
         return translation.to_env(actions), state
+
+
+def _from_tensor_dict(groups: Any, space: spaces.Space[Any]) -> dict[str, np.ndarray]:
+    if not isinstance(space, spaces.Dict):
+        raise UsageError('This policy sees one group of observations. Pass that, as in groups["policy"].cpu().')
+    return {name: group.cpu().numpy() for name, group in groups.items() if name in space.spaces}
 
 
 def _loop_of_eval_callback() -> Mapping[str, Any] | None:

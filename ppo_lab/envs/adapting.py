@@ -28,6 +28,8 @@ def adapt_env(env: Any) -> Any:
         return GymnasiumVecEnv(env) if after_reset is None else SimulatorVecEnv(TensorVector(env, after_reset))
     if (game := as_game(env)) is not None:
         return PettingZooVecEnv([game])
+    if isinstance(env, type):
+        raise UsageError(f"env is the class {env.__name__}. Pass an instance, or ppo_lab.make_env({env.__name__}).")
     if resembles_rsl_rl(env):
         return from_rsl_rl(env)
     if isinstance(env, gymnasium.Env):

@@ -20,6 +20,8 @@ from ppo_lab.envs.raw_rewards import RawRewards
 from ppo_lab.policy.action_parts import assembled, by_part, is_hybrid
 from ppo_lab.utils.trees import leaves, take, tree_map
 
+# The keys of the info under which a `VectorEnv` that resets in the same step has an episode's last observation.
+FINAL_KEYS = ("final_obs", "final_observation")
 # It clips inside the emulator's own code, and does not keep its arguments.
 _ATARI_ADVICE = (
     "AtariVectorEnv reports no raw scores if it has reward_clipping on, as by default, or episodic_life. For whole "
@@ -79,6 +81,8 @@ class GymnasiumVecEnv(VecEnv):
             observations, rewards, terminated, truncated, info = self.vector_env.step(self._actions)
         observations, rewards, terminated, truncated = map(_copy, (observations, rewards, terminated, truncated))
         infos = _split(info, self.num_envs)
+        if self.gaps is not None and isinstance(info, dict) and not info.keys().isdisjoint(FINAL_KEYS):
+            self._mode = AutoresetMode.SAME_STEP  # it has not declared its real mode
         stepped = np.ones(self.num_envs, bool) if self.gaps is None else self.gaps.acting
         dones = np.logical_or(terminated, truncated) & stepped
         rewards = np.where(stepped, rewards, 0)
@@ -88,7 +92,8 @@ class GymnasiumVecEnv(VecEnv):
             if self._is_supersuits:
                 final, self.reset_infos[index] = infos[index].pop("terminal_observation"), infos[index]
             elif self._mode is AutoresetMode.SAME_STEP:
-                final, self.reset_infos[index] = infos[index].pop("final_obs"), infos[index]
+                key = next(filter(infos[index].__contains__, FINAL_KEYS), "final_obs")
+                final, self.reset_infos[index] = infos[index].pop(key), infos[index]
                 infos[index] = infos[index].pop("final_info", {})
             else:
                 final = take(observations, index)
@@ -103,7 +108,7 @@ class GymnasiumVecEnv(VecEnv):
             each["TimeLimit.truncated"] = cut
         self._returns[dones], self._lengths[dones] = 0, 0
         if self.gaps is not None:
-            self.gaps.note_step(dones, acting=~dones)
+            self.gaps.note_step(dones, acting=~dones | (self._mode is AutoresetMode.SAME_STEP))
         elif self._mode is not AutoresetMode.SAME_STEP and dones.any():
             self._reset_ended(observations, dones)
         return observations, rewards.astype(np.float32), dones, infos
@@ -186,9 +191,9 @@ def _split(info: Any, n: int) -> list[dict[str, Any]]:
     for key, value in info.items():
         if str(key).startswith("_") and key[1:] in info:
             continue
-        if isinstance(value, dict) and key != "final_obs":
+        if isinstance(value, dict) and key not in FINAL_KEYS:
             rows = _split(value, n)
-        elif isinstance(value, (dict, tuple)) and key == "final_obs":
+        elif isinstance(value, (dict, tuple)) and key in FINAL_KEYS:
             rows = [take(value, index) for index in range(n)]
         else:
             batched = isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0

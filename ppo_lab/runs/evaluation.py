@@ -47,9 +47,11 @@ def why_no_evaluation(model: WholeModel, eval_env: GymEnv | None, in_mid_run: bo
     assert model.env is not None
     env_config = env_config_of(model.env)
     if eval_env is None and isinstance(model.env.unwrapped, SimulatorVecEnv):
-        return "a second simulator is not started beside the first; pass eval_env, or use ppo-lab eval afterwards"
+        return "no second simulator is started by itself; pass one as eval_env, or use ppo-lab eval afterwards"
     if eval_env is None and env_config is None:
         return "another environment like the training one cannot be made; use make_env, or pass eval_env"
+    if in_mid_run and isinstance(eval_env, VecEnv) and eval_env.unwrapped is model.env.unwrapped:
+        return "eval_env is the training environment, whose episodes it would cut; pass another"
     if eval_env is None and in_mid_run and "remote" in (env_config or ()):
         return "remote environments are busy with training; pass eval_env"
     if names := getattr(model.env.unwrapped, "learning_wrappers", None):
@@ -67,7 +69,9 @@ def other_task(model: WholeModel, eval_env: GymEnv, trained: Stack) -> str | Non
     base, its_base = model.env.unwrapped, env.unwrapped
     is_simulator = isinstance(base, SimulatorVecEnv)
     if is_simulator and its_base is not base and getattr(its_base, "env", None) is base.env:  # type: ignore[attr-defined]
-        raise UsageError("eval_env is the simulator that the model trains in. For that, pass model.get_env().")
+        raise UsageError(
+            "eval_env is the simulator that the model trains in. To evaluate there at the end, pass model.get_env()."
+        )
     if (its_base is base and not is_simulator) or not (stack := describe_stack(env, Fingerprints()))["bases"]:
         return None
     with replace(Learned.of(model.env), on_servers=()).frozen_in(env, is_same=False):

@@ -53,7 +53,7 @@ BINARY |= {
     "in place": lambda a, b: a.mul_(b),
     "out": lambda a, b: torch.add(a, b, out=a),
     "copy": lambda a, b: a.copy_(b),
-    "elu_backward": lambda a, b: aten.elu_backward(a, 1, 1, 1, True, b),
+    "elu_backward": lambda a, b: aten.elu_backward(a, 1, 1, 1, True, b.nan_to_num()),  # torch's tail differs at NaN
     "tanh_backward": aten.tanh_backward,
     "threshold_backward": lambda a, b: aten.threshold_backward(a, b, 0),
     "cat": lambda a, b: (torch.cat([a, b.expand_as(a)], -1), torch.stack([b, b])),

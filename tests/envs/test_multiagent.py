@@ -276,6 +276,27 @@ def test_runs_are_pooled_if_their_games_are_alike(one, other, tmp_path):
     assert all("return" in config["evaluation"] for config in configs)
 
 
+@pytest.mark.parametrize(
+    ("position", "value", "message"),
+    [
+        (0, {"agent_0": 1.0}, r"observation of the agent agent_0 must have shape \(1,\), not \(\)"),
+        (0, {}, "agent_0 is in the game, and has no observation"),
+        (1, {"agent_0": None}, "reward of the agent agent_0 must be a number, not None"),
+        (slice(3, 4), [], "step must return 5 dicts"),
+    ],
+)
+def test_a_wrong_result_of_a_game_is_named(position, value, message):
+    class Spoiled(Together):
+        def step(self, actions):
+            outcome = list(super().step(actions))
+            if actions:
+                outcome[position] = value
+            return tuple(outcome)
+
+    with pytest.raises(UsageError, match=message):
+        rollout_on(Spoiled(), 4)
+
+
 def test_what_cannot_work_is_refused():
     class Unlike(Together):
         def action_space(self, agent):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.vec_env import VecCheckNan, VecNormalize
 
 import ppo_lab
@@ -39,6 +40,15 @@ def array(field):
 
 class OwnLayer(torch.nn.ELU):
     """With it, the values cannot wait for the rollout's end."""
+
+
+class AsArrays(gymnasium.vector.VectorWrapper):
+    def reset(self, **keywords):
+        return self.env.reset(**keywords)[0].numpy(), {}
+
+    def step(self, actions):
+        *outcome, infos = self.env.step(torch.as_tensor(actions))
+        return *map(array, outcome), {key: array(each) for key, each in infos.items()}
 
 
 class ReadsCost(ppo_lab.Variant):
@@ -136,6 +146,29 @@ def test_a_vector_env_of_tensors_gives_the_same_episodes_in_every_mode(mode):
     assert buffer.rewards[valid, 0].tolist()[:6] == pytest.approx([1, 1 + 0.5 * value] * 3, abs=1e-6)
     assert {(each["r"], each["l"]) for each in model.ep_info_buffer} == {(2, 2), (3, 3)}
     assert env.forbidden == 0
+
+
+@pytest.mark.parametrize("wrap", [lambda env: env, lambda env: VecCheckNan(ppo_lab.make_env(env)), AsArrays])
+def test_final_observations_show_a_same_step_reset_that_was_not_declared(wrap):
+    env = TorchVector()
+    env.metadata = {}
+    model = first_rollout(wrap(env))
+    assert model.rollout_buffer.valid.all()
+    assert {(each["r"], each["l"]) for each in model.ep_info_buffer} == {(2, 2), (3, 3)}
+
+
+def test_evaluating_in_the_training_simulator_is_refused_in_mid_run(tmp_path):
+    model = model_on(simulator := Counting())
+    with pytest.raises(UsageError, match="eval_env is the training environment"):
+        model.learn(48, run_dir=tmp_path, eval_env=model.get_env(), eval_every=24)
+    with pytest.raises(UsageError, match="another VecEnv has taken over"):
+        model.learn(48, EvalCallback(ppo_lab.make_env(simulator), eval_freq=2, verbose=0))
+
+
+def test_predict_takes_the_simulators_own_groups():
+    model = model_on(simulator := Counting(groups=(*BOTH, "unused")))
+    own, plain = simulator.get_observations(), {"policy": simulator.seen.numpy()}
+    np.testing.assert_array_equal(*(model.predict(each, deterministic=True)[0] for each in (own, plain)))
 
 
 def test_images_are_kept_channels_first_on_the_device():

@@ -117,7 +117,7 @@ def _all() -> Iterator[tuple[str, Elementwise]]:
     yield "sigmoid", Elementwise(functions.sigmoid, ("float32",) * 2)
     yield "elu", Elementwise(lambda x: where(x > 0, x, functions.expm1(x)), ("float32",) * 2)
     # The last steps of the commonest activations, since they are in nearly every backward pass.
-    yield "elu_backward", Elementwise(lambda grad, y: where(y <= 0, grad * (y + 1), grad), ("float32",) * 3)
+    yield "elu_backward", Elementwise(lambda grad, y: where(y > 0, grad, grad * (y + 1)), ("float32",) * 3)
     yield "tanh_backward", Elementwise(lambda grad, y: grad * (-y).times_plus(y, 1), ("float32",) * 3)
     yield "threshold_backward", Elementwise(lambda grad, x, limit: where(x <= limit, 0, grad), ("float32",) * 4)
 

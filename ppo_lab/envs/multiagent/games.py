@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ppo_lab.errors import UsageError
+
 
 class Seen(NamedTuple):
     """What an agent sees when it is to act, or when its episode ends."""
@@ -26,17 +28,17 @@ class ParallelGame:
         self.env = env
 
     def reset(self, seed: int | None, options: Any) -> Iterator[Seen]:
-        observations, infos = self.env.reset(seed=seed, options=options)
+        observations, infos = _parts("reset", self.env.reset(seed=seed, options=options), 2)
         for agent in self.env.agents:
-            yield Seen(agent, observations[agent], 0.0, False, False, infos.get(agent, {}))
+            yield Seen(agent, observations.get(agent), 0.0, False, False, infos.get(agent, {}))
 
     def step(self, actions: dict[Any, Any]) -> Iterator[Seen]:
         acted = list(actions)
-        observations, rewards, terminations, truncations, infos = self.env.step(actions)
+        observations, rewards, terminations, truncations, infos = _parts("step", self.env.step(actions), 5)
         for agent in dict.fromkeys([*acted, *self.env.agents]):
             truncated, is_in = truncations.get(agent, False), agent in self.env.agents
             terminated = terminations.get(agent, False) or not (is_in or truncated)
-            observation = observations.get(agent) if terminated or truncated else observations[agent]
+            observation = observations.get(agent)
             yield Seen(agent, observation, rewards.get(agent, 0.0), terminated, truncated, infos.get(agent, {}))
 
 
@@ -67,6 +69,12 @@ class TurnBasedGame:
 
 Game = ParallelGame | TurnBasedGame
 _KINDS: dict[str, type[Game]] = {"ParallelEnv": ParallelGame, "AECEnv": TurnBasedGame}
+
+
+def _parts(method: str, result: Any, count: int) -> tuple[Any, ...]:
+    if not (isinstance(result, tuple) and len(result) == count and all(isinstance(x, Mapping) for x in result)):
+        raise UsageError(f"A ParallelEnv's {method} must return {count} dicts, each with an entry for every agent.")
+    return result
 
 
 def as_game(env: Any) -> Game | None:

@@ -157,6 +157,7 @@ class PettingZooVecEnv(BackendWithMasks):
             if seen.agent not in self._places:
                 raise unknown("agent, which possible_agents lacks:", seen.agent, map(str, self.agents))
             slot = number * len(self.agents) + self._places[seen.agent]
+            self._check(seen)
             if seen.observation is not None:
                 store(self._observations, slot, seen.observation)
             self._returns[slot] += seen.reward
@@ -167,6 +168,17 @@ class PettingZooVecEnv(BackendWithMasks):
             else:
                 in_observation = self._observations[KEY][slot] if KEY in self._observations else None
                 self._acting[slot], self._masks_now[slot] = True, deepcopy(seen.info.get(KEY, in_observation))
+
+    def _check(self, seen: Seen) -> None:
+        if np.ndim(seen.reward) or not isinstance(seen.reward, (int, float, np.generic, np.ndarray)):
+            raise UsageError(f"The reward of the agent {seen.agent} must be a number, not {seen.reward!r}.")
+        if seen.observation is None and not (seen.terminated or seen.truncated):
+            raise UsageError(f"The agent {seen.agent} is in the game, and has no observation.")
+        for key, rows in self._observations.items() if seen.observation is not None else ():
+            shape = np.shape(seen.observation if key is None else seen.observation[key])
+            if shape != rows.shape[1:]:
+                what = "observation" if key is None else f"observation {key!r}"
+                raise UsageError(f"The {what} of the agent {seen.agent} must have shape {rows.shape[1:]}, not {shape}.")
 
     def _complete(self, slot: int, seen: Seen) -> None:
         self._completed[slot], self._rewards[slot] = True, seen.reward

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -11,6 +12,9 @@ from torch import Tensor
 from ppo_lab.envs.simulator.interface import Interface
 from ppo_lab.envs.tensor.batched import Transition
 from ppo_lab.utils.trees import Tree, select, tree_map
+
+# By a simulator's id, the one that has reset it last. Any other has lost track of its episodes.
+_drivers: WeakValueDictionary[int, "RunningSimulator"] = WeakValueDictionary()
 
 
 class RunningSimulator:
@@ -32,6 +36,7 @@ class RunningSimulator:
 
     @torch.no_grad()
     def reset(self, seed: int | None, options: Any) -> None:
+        _drivers[id(self.interface.simulator)] = self
         observations, are_new, self._infos = self.interface.reset(seed, options)
         self.observations, self.acting = tree_map(_own, observations), torch.ones_like(self.acting)
         self.returns = torch.zeros_like(self.returns).where(are_new, torch.nan)
@@ -40,6 +45,8 @@ class RunningSimulator:
     @torch.no_grad()
     def step(self, actions: Any, active: None = None) -> Transition:
         """Without final observations, an episode's last are those from before the step, as in rsl_rl."""
+        if _drivers.setdefault(id(self.interface.simulator), self) is not self:
+            raise self.interface.error("another VecEnv has taken over the episodes. Evaluate in a second simulator")
         observations, rewards, dones, truncated, final, self._infos = self.interface.step(actions)
         self.shows_final_observations |= final is not None
         before, self.observations = self.observations, tree_map(_own, observations)

@@ -48,8 +48,9 @@ class SimulatorVecEnv(OnDeviceVecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         outcome = super().step_wait()
         if self.gaps is not None:
-            self.gaps.acting = to_numpy(self._last.stepped)  # it may have been stepped on the device since
-            self.gaps.note_step(outcome[2], acting=~outcome[2])
+            if self._last.stepped is not None:  # it may have been stepped on the device since our last step
+                self.gaps.acting = to_numpy(self._last.stepped)
+            self.gaps.note_step(outcome[2], to_numpy(self.batched.acting))
         return outcome
 
     def close(self) -> None:

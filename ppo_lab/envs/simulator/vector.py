@@ -9,9 +9,9 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
-from ppo_lab.envs.arrays import layout, require_array_spaces
+from ppo_lab.envs.arrays import layout
 from ppo_lab.envs.simulator.interface import NO_BOUND, Interface, Result, for_policy
-from ppo_lab.envs.vector import autoreset_mode, vector_wrappers
+from ppo_lab.envs.vector import FINAL_KEYS, autoreset_mode, vector_wrappers
 from ppo_lab.utils.trees import Tree, leaves, select, tree_map
 
 # Their vector environments return NumPy arrays or JAX's, unless a wrapper converts those.
@@ -40,8 +40,11 @@ class TensorVector(Interface):
         self.n, self._mode, space = simulator.num_envs, autoreset_mode(simulator), simulator.single_observation_space
         self.skips_steps = self._mode is AutoresetMode.NEXT_STEP
         self.device = next(leaf.device for leaf in leaves(_as_tree(observations)) if isinstance(leaf, Tensor))
-        require_array_spaces(space)
         self._spaces = layout(space)
+        for key in (key for key, part in self._spaces.items() if part.shape is None):
+            raise self.error(f"the observation's part {key!r} is no array. Flatten it inside the simulator")
+        if getattr(simulator, "auto_reset", True) is False and self._mode is AutoresetMode.SAME_STEP:  # ManiSkill's
+            raise self.error("auto_reset is off, so its episodes would never start again")
         parts = {key: for_policy(part) for key, part in self._spaces.items()}
         if isinstance(space, spaces.Tuple):
             self.observation_space = spaces.Tuple(parts.values())
@@ -64,6 +67,8 @@ class TensorVector(Interface):
         terminated = self.flags("terminated", terminated)
         dones = terminated | self.flags("truncated", truncated)
         final = observations
+        if self.skips_steps and not infos.keys().isdisjoint(FINAL_KEYS):  # so it has not declared its real mode
+            self._mode, self.skips_steps = AutoresetMode.SAME_STEP, False
         if self._mode is AutoresetMode.SAME_STEP:
             final, infos = self._final_observations(infos, observations), self._from_before_resets(infos, dones)
         elif self._mode is AutoresetMode.DISABLED and (mask := dones.cpu().numpy()).any():
@@ -82,7 +87,7 @@ class TensorVector(Interface):
 
     def _final_observations(self, infos: Mapping[str, Any], observations: Tree) -> Tree | None:
         """ManiSkill has them under Gymnasium's older key. Gymnasium's own have one entry, or None, for each row."""
-        for key in ("final_obs", "final_observation"):
+        for key in FINAL_KEYS:
             if isinstance(final := infos.get(key), (np.ndarray, list)):
                 rows = tree_map(torch.clone, observations)
                 for index, row in enumerate(final):
