@@ -16,7 +16,7 @@ RESIZED = {"pong-16": {"settings": WORKLOADS["pong-16"].settings | {"n_steps": P
 
 
 def row_for(workload: str, threads: int, source: Path | None) -> Row:
-    """Our first row of the workload. Its rival is the commit in `source`, or else SB3 or sb3-contrib."""
+    """Our first row of the workload. Its rival is the commit in `source`, or else SB3, sb3-contrib or rsl_rl."""
     name, peer = our_rows(workload)[0], CONTENDERS[workload][0]
     ours, theirs = (
         Contender(request_for(workload, each, threads) | {"resize": RESIZED.get(workload)}) for each in (name, peer)

@@ -67,8 +67,8 @@ def test_another_sources_modules_and_variants_are_foreign():
     assert foreign_files(files, ROOT) == commits
 
 
-def test_the_quick_form_needs_no_other_peer_than_sb3_and_its_contrib():
-    assert {quick.row_for(workload, 1, None).rival_name for workload in CONTENDERS} == {"SB3", "sb3-contrib"}
+def test_the_quick_form_needs_only_the_peers_that_the_tests_install():
+    assert {quick.row_for(workload, 1, None).rival_name for workload in CONTENDERS} == {"SB3", "sb3-contrib", "rsl_rl"}
 
 
 def test_a_failed_race_is_reported_and_the_rest_go_on(monkeypatch, capsys):
