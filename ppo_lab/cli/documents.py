@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -85,17 +86,21 @@ def read_document(path: Path, what: str = "preset") -> Any:
             _check(root)
         return None if root is None else loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        line = 1 if mark is None else mark.line + 1
-        tab = mark is not None and "\t" in "".join(text.splitlines()[mark.line : mark.line + 1])
-        raise UsageError(
-            f"{path}, line {line}: {'a tab; YAML takes only spaces here' if tab else error.problem}."
-        ) from None
+        raise UsageError(f"{path}, {_place_and_cause(error, text)}.") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise UsageError(f"{path}, line {line}: a character that is not text.") from None
     except (ValueError, LookupError, AttributeError, TypeError, OverflowError) as error:  # such as `!!float abc`
         raise UsageError(f"{path} has a value that does not fit its type: {error}") from None
+
+
+def _place_and_cause(error: yaml.MarkedYAMLError, text: str) -> str:
+    """PyYAML's own words do not name a character that only looks like a space."""
+    numbers = [mark.line for mark in (error.problem_mark, error.context_mark) if mark is not None]
+    for number, (character, name) in product(numbers, {"\t": "a tab", "\xa0": "a no-break space"}.items()):
+        if character in "".join(text.splitlines()[number : number + 1]):
+            return f"line {number + 1}: {name}; YAML takes only plain spaces here"
+    return f"line {numbers[0] + 1 if numbers else 1}: {error.problem}"
 
 
 def to_builtin_containers(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Reads the file of `--config`, which holds a command's flags, and writes the one that repeats a run."""
 
 import os
+import unicodedata
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -88,6 +89,8 @@ class ExperimentFile:
                 raise unknown(flag.name, value, BUILT_IN) if flag.name == "preset" else UsageError(f"No {value}.")
         if flag.name in ("runs_dir", "out", "tensorboard_log", "remote_keys") and isinstance(value, str):
             value = os.path.expanduser(value)
+        if flag.name == "name" and isinstance(value, str):  # an editor may store an accent apart from its letter
+            value = unicodedata.normalize("NFC", value)
         if flag.name == "seeds" and isinstance(value, list):
             raise UsageError("seeds is a count. To name them, write seed.")
         check_value(flag, flag.name, value)

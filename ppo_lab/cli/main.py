@@ -67,6 +67,10 @@ def _reporting() -> Iterator[None]:
     except (UsageError, TrainingError, OSError) as error:
         print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except UnicodeEncodeError as error:
+        text = error.object[error.start : error.end]
+        print(f"error: {error.encoding} cannot hold {text!a}. In such a locale, set PYTHONUTF8=1.", file=sys.stderr)
+        sys.exit(2)
     except KeyboardInterrupt as interrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(getattr(interrupt, "status", 130))

@@ -7,7 +7,7 @@ import os
 import re
 import warnings
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from ppo_lab.cli.file_values import as_flag_text
-from ppo_lab.errors import UsageError
+from ppo_lab.errors import UsageError, explained
 from ppo_lab.runs.config import digest, is_unused, read_config
 from ppo_lab.runs.names import full_name
-from ppo_lab.runs.record import Record
+from ppo_lab.runs.record import Record, Stack
 from ppo_lab.runs.sources import RunCode, sources_of
 from ppo_lab.settings.schema import POLICY_KEYWORDS, REMOTE, RUN_OPTIONS, SETTINGS, Setting, check_flags
+from ppo_lab.utils.fingerprints import Fingerprints
 from ppo_lab.utils.imports import include_working_directory
 from ppo_lab.utils.user_modules import forget_outdated, modules_named_in
 from ppo_lab.variant.earlier import is_retired
@@ -117,8 +118,8 @@ class RunSpec:
         """Whether the folder holds this run, and the run has ended. Raises if the folder holds a different run."""
         if is_unused(folder):
             return False
-        config = read_config(folder)
-        stored, copies = config["settings"], Record.read(folder, config).code or self.sources
+        record = Record.read(folder, config := read_config(folder))
+        stored, copies = config["settings"], record.code or self.sources
         asked = self._before_variant_changed(copies)
         if (
             copies.changed_files(asked.sources)
@@ -128,7 +129,20 @@ class RunSpec:
             or self.settings["env_seed"] not in (None, stored.get("env_seed", stored["seed"]))
         ):
             raise UsageError("It holds a run with other settings or another source. Move it, or pass --name.")
+        if record.with_own_xml():
+            record.require_same_physics(self._env_stack)
         return config["status"] in ("finished", "stopped")
+
+    @cached_property
+    def _env_stack(self) -> Stack:
+        """The description of one environment, made as this spec would make it now."""
+        from ppo_lab.envs.config import describe_stack
+        from ppo_lab.envs.make import make_env
+
+        with explained(f"the environment {self.settings['env']}"):
+            env = make_env(self.settings["env"], **{name: self.settings[name] for name in ("env_kwargs", "wrappers")})
+        with closing(env):
+            return describe_stack(env, Fingerprints())
 
     def _before_variant_changed(self, copies: RunCode) -> RunSpec:
         """This request as it was meant when a run was made, if a release has changed its built-in variant since."""

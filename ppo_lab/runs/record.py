@@ -105,13 +105,12 @@ class Record:
     def require_same_physics(self, stack: Stack) -> None:
         """Raise if the run's environment had attributes, or a model's file, that one made from its settings lacks."""
         bases = (
-            self._with_own_xml()
-            if "request" in self.config["command"]
-            else self.config.get("env_stack", stack)["bases"]
+            self.with_own_xml() if "request" in self.config["command"] else self.config.get("env_stack", stack)["bases"]
         )
         had = {_text(base) for base in bases if base["settings"]}
         if missing := had - set(map(_text, stack["bases"])):
-            raise UsageError(f"The run trained on {min(missing)}, which its settings do not make.")
+            cause = " Has its xml_file been edited since?" if self.with_own_xml() else ""
+            raise UsageError(f"The run trained on {min(missing)}, which its settings do not make.{cause}")
 
     def require_same_inputs(self, stack: Stack) -> None:
         """Raise unless another environment has the wrappers through which the policy saw and acted."""
@@ -121,14 +120,14 @@ class Record:
                 "as in --env module:factory."
             )
 
-    def _with_own_xml(self) -> list[Any]:
+    def with_own_xml(self) -> list[Any]:
         """Those of the environments whose MuJoCo model is from a file of the user's."""
         return [base for base in self.config.get("env_stack", {}).get("bases", ()) if "xml_file" in base["settings"]]
 
     def _own_stack(self) -> list[Any]:
         """The entries of the environment's stack that its settings do not imply."""
         if "request" in self.config["command"]:  # no Python code came between the flags and the run
-            return self._with_own_xml()
+            return self.with_own_xml()
         stack, is_from_text = self.config["env_stack"], self.config.get("environment") is not None
         named = str(self.config["settings"].get("env")).rpartition(":")[2]
 

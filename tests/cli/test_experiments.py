@@ -1,5 +1,6 @@
 """Experiment files, sweeps in parts, and the names of their folders."""
 
+import io
 import shlex
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -35,6 +36,16 @@ def are_alike(one, other):
 
 def spec_of(here, text, line=""):
     return read_run_spec(shlex.split(line), "", file=ExperimentFile(write(here / "a.yml", text)))
+
+
+def test_an_accent_names_one_folder_however_it_is_stored(here):
+    assert spec_of(here, FILE + "name: e\u0301tude").name == spec_of(here, FILE + "name: \xe9tude").name == "\xe9tude"
+
+
+def test_a_name_that_the_locale_cannot_write_gets_one_line(here, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert lab("sweep --env CartPole-v1 --name \xe9tude --dry-run") == 2
+    assert capsys.readouterr().err == "error: ascii cannot hold '\\xe9'. In such a locale, set PYTHONUTF8=1.\n"
 
 
 def test_a_file_asks_for_the_same_arm_as_its_flags(here):

@@ -85,10 +85,12 @@ _BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\
     ("text", "message"),
     [
         ("  n_step: 8", "line 2: Unknown key 'n_step'. Did you mean 'n_steps'?"),
+        ("  dual_clip: 2", "If it is a variant's option, name that --variant."),
         ("  gamma: 0.9\n  gamma: 0.8", "line 3: the key 'gamma' is repeated"),
         ("  gamma: 1\nCartPole-v1: {}", "line 3: the key 'CartPole-v1' is repeated"),
         ("  n_timesteps: 9\n  total_timesteps: 9", "line 3: total_timesteps repeats"),
         ("\tgamma: 0.9", "line 2: a tab"),
+        ("  n_steps: 8\n  gamma:\xa00.9\n  n_envs: 2", "line 3: a no-break space"),
         ("  gamma: 2", "line 2: gamma must be"),
         ("  gamma: 0,9", "line 2: gamma: Expected a number"),
         ("  n_steps: 1:30", "line 2: '1:30' is not a decimal"),
@@ -102,7 +104,7 @@ _BOMB = "a0: &a0 [1, 1, 1, 1]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\
         (_BOMB, "more than the limit of 50,000 values"),
         ("#" * 2**19, "larger than the limit"),
     ],
-    ids=range(17),
+    ids=range(19),
 )
 def test_a_mistake_names_its_key_or_line(here, capsys, text, message):
     write(here / "bad.yml", f"CartPole-v1:\n{text}\n")

@@ -209,6 +209,18 @@ def test_a_run_knows_the_text_of_its_own_model_file(here, capsys):
     assert ppo_lab.load_runs("runs").runs["arm"].nunique() == 2
 
 
+def test_a_sweep_does_not_count_a_run_on_an_earlier_model_file_as_done(here, sweeps_here, capsys):
+    text = Path(gym.make("Hopper-v5").unwrapped.fullpath).read_text()
+    (here / "mine.xml").write_text(text)
+    line = "sweep --env Hopper-v5 --n-envs 2 --n-steps 32 --n-epochs 1 --engine eager --eval-episodes 1 --seeds 1"
+    line += " --total-timesteps 64 --normalize --env-kwargs dict(xml_file='./mine.xml')"
+    assert (lab(line), lab(line)) == (0, 0)
+    assert "0 runs to do, 1 finished already" in capsys.readouterr().out
+    (here / "mine.xml").write_text(text.replace('gear="200.0"', 'gear="100.0"'))
+    assert lab(line) == 1
+    assert "Has its xml_file been edited since?" in capsys.readouterr().out
+
+
 def test_mistakes_raise_gymnasiums_errors():
     env = ppo_lab.make_env("Hopper-v5", 2)
     with pytest.raises(gym.error.ResetNeeded):

@@ -66,7 +66,8 @@ def preset_values(
             if setting not in known and (setting in foreign or preset in BUILT_IN):  # another variant's option
                 continue
             if setting not in known:
-                raise unknown("key", key, [*known, *_ZOO_NAMES])
+                error = unknown("key", key, [*known, *_ZOO_NAMES])
+                raise UsageError(f"{error} If it is a variant's option, name that --variant.")
             if setting in found:
                 raise UsageError(f"{key} repeats the setting {setting}.")
             found[setting] = to_builtin_containers(value)
