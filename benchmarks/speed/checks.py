@@ -3,10 +3,11 @@
 import json
 import sys
 import time
+from statistics import median
 from typing import Any
 from unittest import mock
 
-from benchmarks.common import in_own_process, publish, table
+from benchmarks.common import in_own_process, publish, spread, table
 from benchmarks.measure import algorithm_for, build, env_for
 from benchmarks.speed.contenders import CONTENDERS
 from benchmarks.speed.turns import engines_text
@@ -49,20 +50,30 @@ def measure(workload: str, backend: str | None, variant: str, updates: int) -> d
     return {"first_ms": 1e3 * at_first, "share": share, "engines": model.engines}
 
 
+def measured(workload: str, variant: str) -> dict[str, Any]:
+    backend = "tensor" if "PPO Lab, `tensor`" in CONTENDERS.get(workload, ()) else None
+    updates = max(LEAST_UPDATES, STEPS // WORKLOADS[workload].rollout)
+    found = in_own_process(__spec__.name, workload=workload, backend=backend, variant=variant, updates=updates)
+    print(workload, variant, found, file=sys.stderr, flush=True)
+    return found
+
+
+def summary(title: str, runs: list[dict[str, Any]]) -> tuple[Any, ...]:
+    shares = [100 * run["share"] for run in runs]
+    share = f"{median(shares):.1f} ({min(shares):.1f} to {max(shares):.1f})"
+    engines = ", ".join(sorted({engines_text(run["engines"]) for run in runs}))
+    return title, len(runs), spread([run["first_ms"] for run in runs]), share, engines
+
+
 def main() -> None:
     from ppo_lab.variant.loading import variant_files
 
-    runs = [(name, "ppo") for name in CONTENDERS]
-    runs += [(TASKS.get(name, "cartpole-8"), name) for name in variant_files() if name != "ppo"]
-    rows = []
-    for workload, variant in runs:
-        backend = "tensor" if "PPO Lab, `tensor`" in CONTENDERS.get(workload, ()) else None
-        updates = max(LEAST_UPDATES, STEPS // WORKLOADS[workload].rollout)
-        found = in_own_process(__spec__.name, workload=workload, backend=backend, variant=variant, updates=updates)
-        costs = f"{found['first_ms']:.0f}", f"{found['share']:.1%}"
-        rows.append((f"`{workload}`", f"`{variant}`", updates, *costs, engines_text(found["engines"])))
-        print(*rows[-1], file=sys.stderr, flush=True)
-    header = ("workload", "variant", "updates", "ms in the first three", "share of the rest", "engines at the end")
+    groups = {
+        "`ppo`, on the workloads of the races": [(name, "ppo") for name in CONTENDERS],
+        "other built-in variants": [(TASKS.get(x, "cartpole-8"), x) for x in variant_files() if x != "ppo"],
+    }
+    rows = [summary(title, [measured(*run) for run in runs]) for title, runs in groups.items()]
+    header = ("median (range)", "runs", "ms in the first three updates", "% of the rest", "engines at the end")
     publish("checks", table(header, rows))
 
 

@@ -2,6 +2,7 @@ import signal
 import subprocess
 import sys
 
+import mlflow
 import pytest
 
 import ppo_lab
@@ -104,13 +105,17 @@ def test_an_interrupted_sweep_saves_its_runs(here):
     assert [config(here / "runs/CartPole-v1" / name)["status"] for name in folders(here)] == ["interrupted"] * 2
 
 
-def test_a_sweep_on_ray_gives_the_same_weights_and_survives_a_killed_worker(here):
+def test_a_sweep_on_ray_gives_the_same_weights_and_survives_a_killed_worker(here, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store := f"sqlite:///{here}/tracked.db")
     write(here / "tools/mortal.py", MORTAL.format(mark=str(here / "died"), step=40, seeds=[1]))
     write(here / "ideas/mine.py", f"import neighbour\n{DUAL_CLIP}")
     write(here / "ideas/neighbour.py", "")
     ppo_lab.PPO("MlpPolicy", "CartPole-v1").save("start")
     line = f"sweep {QUICK} --variant ideas/mine.py --seeds 2 --callback tools.mortal:Die --device cpu --init-from start"
-    on_ray(f"{line} --gpus-per-run 0.5 --runs-dir from-ray")
+    on_ray(f"{line} --gpus-per-run 0.5 --runs-dir from-ray --track mlflow")
+    tracked = mlflow.MlflowClient(store).search_runs(["0"])
+    assert sorted((run.data.params["seed"], run.info.status) for run in tracked) == [(x, "FINISHED") for x in "01"]
+    assert all("train/loss" in run.data.metrics for run in tracked)
     assert not (here / "died1").read_text().startswith(str(here))  # the worker ran the copy that travelled
     assert lab(line) == 0
     assert len(folders(here)) == 2
