@@ -32,7 +32,8 @@ from ppo_lab.utils.memory import keep_jax_from_preallocating
 Display = Callable[[PPO, int], AbstractContextManager[None]]
 
 
-def train(spec: RunSpec, display: Display | None) -> None:
+def train(spec: RunSpec, display: Display | None, in_sweep: bool = False) -> None:
+    """A sweep's run has its preset's values as flags, so it says nothing about presets."""
     keep_jax_from_preallocating()
     with ExitStack() as stack:
         if spec.settings["seed"] is None:
@@ -45,7 +46,7 @@ def train(spec: RunSpec, display: Display | None) -> None:
         set_random_seed((spec.settings["seed"] + ranks().rank) % 2**32)  # for the constructors of the user's classes
         callbacks, total = build_callbacks(spec.settings["callback"]), spec.settings["total_timesteps"]
         model = stack.enter_context(checked_model(spec))
-        if ranks().rank == 0 and spec.settings["preset"] is None and has_tuned(spec.settings["env"]):
+        if ranks().rank == 0 and not in_sweep and spec.settings["preset"] is None and has_tuned(spec.settings["env"]):
             print("Settings without a flag have their defaults. See docs/learning.md for what --preset tuned reaches.")
         if ranks().rank == 0 and spec.preset_note:
             print(spec.preset_note)

@@ -38,6 +38,13 @@ def spec_of(here, text, line=""):
     return read_run_spec(shlex.split(line), "", file=ExperimentFile(write(here / "a.yml", text)))
 
 
+def test_only_a_run_without_a_preset_is_told_of_one(capsys):
+    assert lab(f"sweep {QUICK} --preset cleanrl --seeds 1") == 0
+    assert "have their defaults" not in capsys.readouterr().out
+    assert lab(f"train {QUICK}") == 0
+    assert "have their defaults" in capsys.readouterr().out
+
+
 def test_an_accent_names_one_folder_however_it_is_stored(here):
     assert spec_of(here, FILE + "name: e\u0301tude").name == spec_of(here, FILE + "name: \xe9tude").name == "\xe9tude"
 

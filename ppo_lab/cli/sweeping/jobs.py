@@ -108,7 +108,7 @@ def run_job(
         if changed := job.sources.changed_files(spec.sources):
             return f"{', '.join(changed)} changed after the sweep began, so this run would belong to another arm."
         if is_unused(job.folder):
-            train(spec, reporting)
+            train(spec, reporting, in_sweep=True)
         elif not spec.is_finished_in(job.folder):
             resume(
                 job.folder,
