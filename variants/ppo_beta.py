@@ -9,6 +9,14 @@ from torch.distributions import AffineTransform, Beta, Distribution, Independent
 import ppo_lab
 
 
+class BetaAtItsMean(Beta):
+    """The deterministic action is the mean. The peak of a wide Beta can lie far from most of its samples."""
+
+    @property
+    def mode(self) -> torch.Tensor:
+        return self.mean
+
+
 class BetaPolicy(ppo_lab.Variant):
     def setup(self, policy: ActorCriticPolicy) -> None:
         space = policy.action_space
@@ -24,7 +32,7 @@ class BetaPolicy(ppo_lab.Variant):
         # With both parameters above 1, the density is finite and has a single peak.
         alpha, beta = (1 + nn.functional.softplus(self.head(latent))).chunk(2, dim=1)
         onto_bounds = AffineTransform(self.state["action_low"], self.state["action_span"])
-        return Independent(TransformedDistribution(Beta(alpha, beta), [onto_bounds]), 1)
+        return Independent(TransformedDistribution(BetaAtItsMean(alpha, beta), [onto_bounds]), 1)
 
 
 if __name__ == "__main__":

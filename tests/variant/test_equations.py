@@ -94,13 +94,13 @@ def test_rpos_noise_is_half_of_the_first_deviation():
 
 
 def test_betas_density_on_the_actions_bounds():
-    """Beta(3, 2) has the density 12 x^2 (1 - x), which is 1.5 in the middle, and the mode 2 / 3."""
+    """Beta(3, 2) has the density 12 x^2 (1 - x), which is 1.5 in the middle, and the mean 3 / 5."""
     model = model_of("ppo_beta", wrap=lambda _: vec(partial(Noise, action_space=spaces.Box(-1, 3, (1,)))))
     nn.init.zeros_(model.policy.action_net.weight)
     model.policy.action_net.bias.data = tensor([2.0, 1.0]).expm1().log()
     log_prob = part_of(model).action_distribution(torch.zeros(1, 64)).log_prob(tensor([[1.0]]))
     assert log_prob.exp().item() == pytest.approx(1.5 / 4)
-    assert model.predict(np.zeros(3), deterministic=True)[0].item() == pytest.approx(-1 + 4 * 2 / 3)
+    assert model.predict(np.zeros(3), deterministic=True)[0].item() == pytest.approx(-1 + 4 * 3 / 5)
 
 
 def test_layer_norm_comes_before_the_activation():
