@@ -28,7 +28,7 @@ torch.set_num_threads(1)
 NEEDS = {"envs/remote": ("zmq", "msgspec", "pygame"), "cli/test_tune.py": ("optuna",), "export": ("onnxruntime",)}
 NEEDS |= {"envs/test_mujoco.py": ("mujoco",), "envs/test_multiagent.py": ("pettingzoo", "supersuit", "mpe2")}
 NEEDS |= {"envs/test_simulators.py": ("rsl_rl",), "envs/test_adapting.py": ("minigrid", "array_api_compat")}
-NEEDS |= {"runs/test_tracking.py": ("wandb", "mlflow")}
+NEEDS |= {"runs/test_tracking.py": ("wandb", "mlflow"), "cli/test_sweep.py": ("mlflow",)}
 collect_ignore = [path for path, modules in NEEDS.items() if not all(map(find_spec, modules))]
 
 

@@ -22,6 +22,14 @@ def test_the_gpu_check_runs_in_rehearsal(tmp_path):
     assert [report.count(f"| {name} |") for name in ("SB3", "eager", "rehearsal", "rsl_rl")] == [2, 2, 3, 1]
 
 
+def test_the_gpu_tests_are_collected_without_the_extras():
+    extras = "ale_py cv2 mujoco Box2D jax gymnax zmq msgspec ray optuna wandb mlflow onnxruntime imageio pygame"
+    for_tests = "array_api_compat lightning minigrid mpe2 pettingzoo supersuit"
+    hiding = f"import sys, pytest; sys.modules.update(dict.fromkeys('{extras} {for_tests}'.split()))"
+    said = python("-c", f"{hiding}; sys.exit(pytest.main('tests -m gpu --collect-only -q -p no:nbmake'.split()))", cwd=ROOT)
+    assert "test_three_updates_agree_with_eager" in said.stdout
+
+
 SPOILING = """
 import os, sys
 
