@@ -6,7 +6,7 @@ three steps:
 
 1. `audit.py` runs the function under the tracer of `tracer.py`, and refuses it if it meets one of `hazards.py`.
 2. A `Backend` records it: `cuda.py` as a CUDA graph, `cpu.py` with our compiler, or `rehearsal.py` as a list of
-   operators, which imitates a CUDA graph on a CPU.
+   operators, which imitates a CUDA graph on a CPU. `lanes.py` finds the operators that a GPU can run side by side.
 3. `comparison.py` compares a replay with the function's own results. No list of hazards is complete, so that is
    repeated for as long as the graph is used, when `schedule.py` says so.
 

@@ -65,6 +65,10 @@ class Backend(ABC):
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
+    def prepare(self, capturable: Capturable, traced: OpTracer) -> Capturable:
+        """The form of a function to capture, given the tracer of an earlier run."""
+        return capturable
+
     @abstractmethod
     def capture(self, capturable: Capturable, pool: str) -> Recording:
         """Record a function without running it.

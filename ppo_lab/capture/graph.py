@@ -35,8 +35,9 @@ class Graph:
             self._tracer = audit(capturable, backend, trial)
             self._tracer.writes.clear()
             try:
+                prepared = backend.prepare(capturable, self._tracer)
                 with trial, capturable.context():
-                    self.recording = backend.capture(capturable, pool)
+                    self.recording = backend.capture(prepared, pool)
                 self._comparison(trial).require_agreement()
             except torch.OutOfMemoryError as error:
                 raise UnsupportedError(out_of_memory(error)) from error

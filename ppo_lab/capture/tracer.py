@@ -87,6 +87,8 @@ class OpTracer(TorchDispatchMode):
         self.draws = False
         """Whether it has drawn random numbers."""
         self.dtypes: set[torch.dtype] = set()
+        self.result_bytes: list[int] = []
+        """The size of each tensor that it has made."""
         self.custom_operators: set[Any] = set()
         """The operators that are not torch's own. The tracer sees their arguments, but not what they do."""
         self.excused = False
@@ -152,6 +154,7 @@ class OpTracer(TorchDispatchMode):
         results = list(new_tensors(output, inputs).values())
         self._own.update(map(storage_of, results))
         self.dtypes.update(result.dtype for result in results)
+        self.result_bytes += [result.numel() * result.itemsize for result in results]
         if not self.excused:
             self.flag(hazards.of_results(op, inputs, results, self.device))
         return output

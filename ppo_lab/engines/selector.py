@@ -221,7 +221,7 @@ class EngineSelector:
         automatic = request.engine == "auto"
         bf16 = request.precision == "bf16"
         # On a CPU, our compiler chooses the layouts.
-        channels_last = automatic and (bf16 or request.policy.device.type != "cpu")
+        channels_last = automatic and bf16 if request.policy.device.type == "cpu" else request.engine != "eager"
         networks = actor_critic_of(request.policy, bf16, channels_last, self._real_observations, request.action_masks)
         if self._variant.heads is not None and networks.heads is not self._variant.heads:
             raise UsageError(f"The variant {self._variant.name} was set up with another policy. Make a new model.")

@@ -169,7 +169,8 @@ def test_the_rehearsal_replays_that_formula_without_its_sync():
 
 
 @pytest.mark.gpu
-def test_many_replicas_stay_within_the_memory_estimate():
+def test_many_replicas_stay_within_the_memory_estimate(monkeypatch):
+    monkeypatch.setattr(Cuda, "free_bytes", lambda self: 2**30)  # with more to spare, the graphs would use it
     n_envs, n_steps = 20_000, 64
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
