@@ -32,10 +32,6 @@ NEEDS |= {"runs/test_tracking.py": ("wandb", "mlflow"), "cli/test_sweep.py": ("m
 collect_ignore = [path for path, modules in NEEDS.items() if not all(map(find_spec, modules))]
 
 
-def pytest_addoption(parser):
-    parser.addoption("--tf32", action="store_true", help="leave TF32 as torch sets it: on for cuDNN, as users have it")
-
-
 def pytest_collection_finish():
     gc.collect()
     gc.freeze()  # or every full collection would visit all of torch, JAX and Ray
@@ -48,9 +44,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _full_precision_on_gpus(monkeypatch, pytestconfig):
-    if not pytestconfig.getoption("--tf32"):
-        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def _full_precision_on_gpus(monkeypatch):
+    """Under cuDNN's default, TF32, Adam turns rounding errors into whole steps, which would hide any fault."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 @pytest.fixture(autouse=True)

@@ -30,16 +30,14 @@ def collect(root: Path, selection: Sequence[str]) -> list[str]:
     return [line["collected"] for line in found]
 
 
-def run(
-    root: Path, tests: Sequence[str], options: Sequence[str], processes: int, on_outcome: Callable[[Outcome], None]
-) -> None:
+def run(root: Path, tests: Sequence[str], processes: int, on_outcome: Callable[[Outcome], None]) -> None:
     """Each test leaves the GPU almost idle, so several processes run side by side."""
 
     def run_share(left: list[str]) -> None:
         while left:
             count = len(left)
             try:
-                for line in results_from(__name__, root=str(root), arguments=[*left, *options, "--exitfirst"]):
+                for line in results_from(__name__, root=str(root), arguments=[*left, "--exitfirst"]):
                     left.remove(line["test"])
                     on_outcome(Outcome(**line))
                 if len(left) == count:

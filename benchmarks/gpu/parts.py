@@ -1,14 +1,15 @@
 """The parts of the GPU check, and the report that they write to."""
 
 import math
-import os
 import threading
 from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import ROOT, in_own_process, results_from, table, table_row
+import torch
+
+from benchmarks.common import ROOT, cores, in_own_process, results_from, table, table_row
 from benchmarks.gpu import device_bound, isolated_tests
 from benchmarks.workloads import ROBOT
 from ppo_lab.engines.device import SMALL_STEP
@@ -38,25 +39,28 @@ class Report:
 
 
 def time_training(report: Report, rehearse: bool) -> None:
-    """Images are stepped in parallel, for SB3 and for us. CartPole is stepped by SB3's `DummyVecEnv` for both."""
+    """Images are stepped in parallel, for SB3 and for us. Otherwise SB3 has its `DummyVecEnv`, as we do on CartPole."""
     device, graphs = ("cpu", "rehearsal") if rehearse else ("cuda", "cuda_graph")
     images = "pong-16" if find_spec("ale_py") and find_spec("cv2") else "frames-16"
     header = ("workload", "", "steps/s", "times SB3", "µs a vector step", "µs a minibatch", "GPU MiB", "host MiB")
     report.write(f"\n## Training\n\n{table(header, [])}")
-    for workload, iterations in {"cartpole-1": 3, images: 6, **({} if rehearse else {"cartpole-8": 30})}.items():
+    workloads = {"cartpole-1": 3, images: 6}
+    if not rehearse:
+        workloads |= {"cartpole-8": 30} | ({"cheetah-8": 4} if find_spec("mujoco") else {})
+    for workload, iterations in workloads.items():
         contenders = {"SB3": {}, graphs: {"engine": graphs}, "eager": {"engine": "eager"}}
         if workload == "cartpole-8":
             contenders[f"{graphs}, ppo_kl_penalty"] = {"engine": graphs, "variant": "ppo_kl_penalty"}
         rates: dict[str, float] = {}
         for name, settings in contenders.items():
-            contender, parallel = ("sb3", "subproc") if name == "SB3" else ("ours", "workers")
+            backends = {images: "subproc"} if name == "SB3" else {images: "workers", "cheetah-8": "sync"}
             try:
                 found = in_own_process(
                     "benchmarks.measure",
                     timeout=SECONDS_A_TIMING,
-                    contender=contender,
+                    contender="sb3" if name == "SB3" else "ours",
                     workload=workload,
-                    backend=parallel if workload == images and not rehearse else None,
+                    backend=None if rehearse else backends.get(workload),
                     settings=settings | {"device": device},
                     resize=SMALL if rehearse else {"iterations": iterations},
                 )
@@ -120,7 +124,7 @@ def find_bound(report: Report, rehearse: bool) -> None:
     if timed:
         low, high = device_bound.best_bounds(timed)
         limits = [f"at least {_power(low)}"] * (low > 0) + [f"below {_power(high)}"] * (high < math.inf)
-        report.write(f"\nThe bound should be {' and '.join(limits)}. It is {_power(SMALL_STEP)}.")
+        report.write(f"\nThe best bound for a single run is {' and '.join(limits)}. Ours is {_power(SMALL_STEP)}.")
 
 
 def run_tests(report: Report, rehearse: bool) -> None:
@@ -131,20 +135,22 @@ def run_tests(report: Report, rehearse: bool) -> None:
         )
     except RuntimeError as error:
         return report.fail("collecting the tests, which needs pytest and hypothesis", error)
-    processes = 1 if rehearse else max(1, min(8, (os.cpu_count() or 2) // 2))
-    for setting, options in (("with torch's default TF32", ["--tf32"]), ("without TF32", [])):
-        counts: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
 
-        def note(outcome: isolated_tests.Outcome, setting: str = setting, counts: Counter[str] = counts) -> None:
-            counts[outcome.result] += 1
-            if outcome.result == "failed":
-                report.fail(f"{outcome.test}, {setting}", outcome.detail)
-            else:
-                report.write(f"- {outcome.result}: `{outcome.test}` {outcome.detail}".rstrip())
+    def note(outcome: isolated_tests.Outcome) -> None:
+        counts[outcome.result] += 1
+        if outcome.result == "failed":
+            report.fail(outcome.test, outcome.detail)
+        else:
+            report.write(f"- {outcome.result}: `{outcome.test}` {outcome.detail}".rstrip())
 
-        isolated_tests.run(ROOT, tests, options, processes, note)
-        totals = ", ".join(f"{counts[result]} {result}" for result in ("passed", "failed", "skipped"))
-        report.write(f"\nTests {setting}: {totals}.\n")
+    isolated_tests.run(ROOT, tests, 1 if rehearse else _processes_for_tests(), note)
+    report.write(f"\nTests: {', '.join(f'{counts[result]} {result}' for result in ('passed', 'failed', 'skipped'))}.")
+
+
+def _processes_for_tests() -> int:
+    """Each takes a core, and up to 2 GiB of the GPU's memory."""
+    return max(1, min(cores() - 2, torch.cuda.mem_get_info()[0] // 2**31))
 
 
 def _power(size: float) -> str:

@@ -16,9 +16,8 @@ def test_the_gpu_check_runs_in_rehearsal(tmp_path):
     report = (tmp_path / "report.md").read_text()
     assert "no GPU" in report
     assert "Tensor CartPole with 8 replicas" in report
-    assert report.index("Tensor CartPole") < report.index("The bound should be") < report.index("## Tests")
-    assert "Tests with torch's default TF32: 8 passed, 0 failed" in report
-    assert "Tests without TF32: 8 passed, 0 failed" in report
+    assert report.index("Tensor CartPole") < report.index("The best bound") < report.index("## Tests")
+    assert "Tests: 8 passed, 0 failed" in report
     assert [report.count(f"| {name} |") for name in ("SB3", "eager", "rehearsal", "rsl_rl")] == [2, 2, 3, 1]
 
 
@@ -26,7 +25,9 @@ def test_the_gpu_tests_are_collected_without_the_extras():
     extras = "ale_py cv2 mujoco Box2D jax gymnax zmq msgspec ray optuna wandb mlflow onnxruntime imageio pygame"
     for_tests = "array_api_compat lightning minigrid mpe2 pettingzoo supersuit"
     hiding = f"import sys, pytest; sys.modules.update(dict.fromkeys('{extras} {for_tests}'.split()))"
-    said = python("-c", f"{hiding}; sys.exit(pytest.main('tests -m gpu --collect-only -q -p no:nbmake'.split()))", cwd=ROOT)
+    said = python(
+        "-c", f"{hiding}; sys.exit(pytest.main('tests -m gpu --collect-only -q -p no:nbmake'.split()))", cwd=ROOT
+    )
     assert "test_three_updates_agree_with_eager" in said.stdout
 
 
@@ -51,7 +52,7 @@ def test_after_a_crash():
 def test_a_failed_gpu_test_cannot_spoil_later_ones(tmp_path):
     (tmp_path / "test_spoiling.py").write_text(SPOILING)
     tests, outcomes = isolated_tests.collect(tmp_path, []), []
-    isolated_tests.run(tmp_path, tests, [], 1, outcomes.append)
+    isolated_tests.run(tmp_path, tests, 1, outcomes.append)
     assert [outcome.test for outcome in outcomes] == tests
     assert [outcome.result for outcome in outcomes] == ["failed", "passed", "failed", "passed"]
     assert "assert 1 == 2" in outcomes[0].detail

@@ -20,7 +20,7 @@ from ppo_lab.policy.actor_critic import ActorCritic
 from ppo_lab.training.rollout.device_storage import DeviceStorage
 from ppo_lab.training.update.updater import make_trial_inputs
 from tests import variants
-from tests.helpers import GRAPHS, Hooks, against_eager, build, device_of, first_phase, gap, updater_of, weights
+from tests.helpers import CASES, GRAPHS, Hooks, against_eager, build, device_of, first_phase, gap, updater_of, weights
 from tests.layers import Layer, extractor, numpy_random, python_random
 
 pytestmark = pytest.mark.slow
@@ -52,6 +52,20 @@ def test_three_updates_agree_with_eager(variant, name, engine):
         ours, eager = against_eager(engine, seed=4, **HARD[name], **variants.ALL[variant])
     assert set(ours.engines.values()) == {engine}
     assert gap(ours, eager) < (5e-3 if name == "bf16" else 1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["image", "dict_image"])
+def test_under_tf32_a_cnn_stays_captured_and_moves_as_on_eager(case, monkeypatch):
+    """Under SGD, a weight's error stays as small as its gradient's."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    settings = {"case": case, "policy_kwargs": CASES[case][3]["policy_kwargs"] | {"optimizer_class": torch.optim.SGD}}
+    ours, eager = against_eager("cuda_graph", **settings)
+    wrong = build(engine="eager", device="cuda", vf_coef=0.1, **settings).learn(96)
+    moved = (weights(eager) - weights(build(**settings))).norm()
+    errors = [float((weights(each) - weights(eager)).norm() / moved) for each in (ours, wrong)]
+    assert set(ours.engines.values()) == {"cuda_graph"}
+    assert errors[0] < 0.05 < errors[1]
 
 
 @pytest.mark.parametrize("engine", GRAPHS)
