@@ -138,7 +138,7 @@ def build_policy_and_buffer(
         lacks_cuda = str(asked_device).startswith("cuda") and device.type == "cpu"
         return "; CUDA was asked for, and torch finds none" if lacks_cuda else ""
     if prefers_cpu(model.policy, model.batch_size, model.precision):
-        return "; so small an MLP trains faster here than on the GPU"
+        return "; so small an MLP gains little from the GPU"
     model.device = model.rollout_buffer.device = torch.device("cuda")
     model.policy.to(model.device)
     if model.seed is not None:  # SB3's seeding sets these on CUDA

@@ -9,7 +9,7 @@ from ppo_lab.engines.table import ENGINES
 from ppo_lab.errors import UsageError
 from ppo_lab.policy.recurrent import actor_critic_of
 
-# Up to this product of parameters and minibatch size, the compiler is estimated to be as quick as a GPU.
+# Up to this product of parameters and minibatch size, a GPU gains too little to give up a sweep's job on each core.
 SMALL_STEP = 2**23
 
 

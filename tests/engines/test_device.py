@@ -35,7 +35,7 @@ def test_a_small_mlp_stays_on_the_cpu_and_says_so(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     model = ppo_lab.PPO("MlpPolicy", "CartPole-v1", n_steps=64, verbose=1).learn(64)
     assert model.device.type == "cpu"
-    assert "faster here than on the GPU" in capsys.readouterr().out
+    assert "gains little from the GPU" in capsys.readouterr().out
 
 
 @pytest.mark.gpu
