@@ -59,7 +59,7 @@ def make(variant, engine="eager", **settings):
 def test_each_agrees_with_eager_and_leaves_no_stage_to_it(variant, engine):
     ours, eager = make(variant, engine).learn(128), make(variant, device=device_of(engine)).learn(128)
     if variant == "ppg" and engine == "cuda_graph":
-        # Its phase starts at the KL's minimum, where Adam can magnify the rounding of the fused step that a graph takes.
+        # Its phase starts at the KL's minimum, where Adam can magnify the rounding of a graph's fused step.
         fused = {"optimizer_kwargs": {"eps": 1e-5, "fused": True}}
         eager = make(variant, device="cuda", policy_kwargs=fused).learn(128)
     assert "eager" not in ours.engines.values()
